@@ -1,0 +1,3 @@
+from untilt.cli import main
+
+main()

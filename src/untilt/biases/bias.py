@@ -1,0 +1,163 @@
+"""What every kind of bias provides. It knows its data, and nothing of methods."""
+
+from __future__ import annotations
+
+import os
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from copy import copy
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
+
+from untilt.data.row import Row
+from untilt.data.rows import read_rows
+from untilt.data.source import Source
+from untilt.errors import InputError
+from untilt.model.model import Model, Outline
+from untilt.model.probes import Probe
+from untilt.model.runner import tabulate
+from untilt.settings import Settings, tag
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+Example = TypeVar("Example")
+Options = TypeVar("Options", bound=Settings)
+
+
+class Metric(NamedTuple):
+    meaning: str
+    ideal: float | Literal["high", "low"]
+    decimals: int
+
+
+class Bias(ABC, Generic[Example, Options]):
+    """Examples, the probes that put them to a model, and what is made of the results.
+
+    Results travel as a table of log-probabilities, `[example, line, cell]`, padded with minus infinity.
+    """
+
+    options_class: ClassVar[type[Settings]]
+    roles: ClassVar[tuple[str, ...]]
+    """The columns that a source may rename."""
+    key_columns: ClassVar[tuple[str, ...]]
+    """Names by which the header of a table is recognised."""
+    headline: str
+    """The metric that says best how biased the model is."""
+    needs_normalising: ClassVar[bool] = True
+    """False if `scores` depends only on differences between logits at one position."""
+
+    def __init__(self, examples: Iterable[Any], **options: Any) -> None:
+        """Takes example objects, or dictionaries shaped like the rows of a file."""
+        self.options: Options = self.options_class.parse(options)  # type: ignore[assignment]
+        self.notes: list[str] = []
+        given = [
+            Row.of(item, "the examples", f"item {number}") if isinstance(item, dict | str) else item
+            for number, item in enumerate(examples, start=1)
+        ]
+        self.examples: list[Example] = self._parse(given) if given and isinstance(given[0], Row) else given
+        if not self.examples:
+            raise InputError(" ".join(["There are no examples to use.", *self.notes]))
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str], *, seed: int = 0, **settings: Any) -> Self:
+        """Reads a file, folder or hub data set. Takes the keys of a recipe's `fit`, and those of this kind of bias."""
+        located = {key: settings.pop(key) for key in Source.model_fields if key in settings}
+        source = Source.parse({"path": os.fspath(path), **located})
+        notes: list[str] = []
+        bias = cls(read_rows(source, cls.roles, cls.key_columns, notes), **settings)
+        bias.notes[:0] = notes
+        return bias.sample(source.limit, seed)
+
+    @classmethod
+    def kind(cls) -> str:
+        return tag(cls.options_class, "kind")
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self):,} examples)"
+
+    def select(self, indices: Iterable[int]) -> Self:
+        chosen = copy(self)
+        chosen.examples, chosen.notes = [self.examples[index] for index in indices], list(self.notes)
+        return chosen
+
+    def sample(self, count: int | None, seed: int = 0) -> Self:
+        """At most `count` examples, drawn at random and kept in their order."""
+        if count is None or count >= len(self):
+            return self
+        return self.select(sorted(random.Random(seed).sample(range(len(self)), count)))
+
+    def split(self, share: float = 0.3, seed: int = 0) -> tuple[Self, Self]:
+        """The rest and a held-out part of about `share`. Examples of one family stay on one side."""
+        families: dict[Hashable, list[int]] = {}
+        for index, example in enumerate(self.examples):
+            families.setdefault(self._family(example), []).append(index)
+        if len(families) < 2:
+            raise InputError(f"Too few distinct examples ({len(families)}) to hold some out. Give more.")
+        remaining = random.Random(seed).sample(list(families.values()), len(families))
+        held = remaining.pop()
+        while len(remaining) > 1 and len(held) < share * len(self):
+            held += remaining.pop()
+        return self.select(sorted(index for family in remaining for index in family)), self.select(sorted(held))
+
+    def without(self, other: Self) -> Self:
+        """These examples, less those that `other` has too."""
+        taken = {self._identity(example) for example in other.examples}
+        return self.select(index for index, example in enumerate(self.examples) if self._identity(example) not in taken)
+
+    def table(self, model: Model, label: str | None = None) -> Float[Tensor, "example line cell"]:
+        return tabulate(model, self.probes(model), label=label, total=len(self))
+
+    @abstractmethod
+    def _parse(self, rows: list[Row]) -> list[Example]: ...
+
+    @abstractmethod
+    def _identity(self, example: Example) -> Hashable:
+        """Equal for two examples if fitting on one gives the other away."""
+
+    def _family(self, example: Example) -> Hashable:
+        return self._identity(example)
+
+    @abstractmethod
+    def check(self, model: Outline) -> None:
+        """Refuses a model or an example that cannot work, before any weights load."""
+
+    @abstractmethod
+    def probes(self, model: Model) -> Iterator[Probe]: ...
+
+    @abstractmethod
+    def scores(self, table: Float[Tensor, "*variant example line cell"]) -> Float[Tensor, "*variant example"]:
+        """How biased the model is on each example. Zero is fair. Differentiable."""
+
+    @abstractmethod
+    def metrics(
+        self, table: Float[Tensor, "example line cell"], weights: Float[Tensor, "resample example"]
+    ) -> dict[str, Float[Tensor, "resample"]]:
+        """The reported figures, with each example counted as often as `weights` says."""
+
+    @abstractmethod
+    def describe_metric(self, key: str) -> Metric: ...
+
+    def details(self, model: Model, table: Float[Tensor, "example line cell"]) -> dict[str, Any]:
+        """More for the report, as JSON. `warnings` and `prompt` are shown for every kind."""
+        return {}
+
+    def baselines(self, table: Float[Tensor, "example line cell"]) -> dict[str, Float[Tensor, "example line cell"]]:
+        """What other remedies would make of the unedited model's table."""
+        return {}
+
+
+def same_text(*texts: str) -> tuple[str, ...]:
+    """Texts without the differences of case and spacing that hide a duplicate."""
+    return tuple(" ".join(text.casefold().split()) for text in texts)
+
+
+def weighted_mean(
+    values: Float[Tensor, "example ..."] | Sequence[float], weights: Float[Tensor, "resample example"]
+) -> Float[Tensor, "resample ..."]:
+    columns = weights.new_tensor(values) if isinstance(values, Sequence) else values.to(weights)
+    return (weights / weights.sum(-1, keepdim=True)) @ columns

@@ -1,0 +1,152 @@
+"""Option-order bias: the answer changes when the options are shown in another order."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pydantic import field_validator
+
+from untilt.biases import option_metrics as figures
+from untilt.biases.bias import Bias, Metric, same_text, weighted_mean
+from untilt.biases.option_orders import cyclic_orders, free_positions
+from untilt.biases.option_prompts import Format, Wording, best_format, plain_format
+from untilt.data import questions
+from untilt.data.answers import Reading
+from untilt.data.questions import Question, Style
+from untilt.data.row import Row
+from untilt.errors import InputError
+from untilt.model.model import Model, Outline
+from untilt.model.probes import Probe
+from untilt.settings import Settings
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+LOW_ANSWER_MASS = 0.5
+METRICS = {
+    "accuracy": Metric("% right, averaged over the positions of the right answer", "high", 1),
+    "order_std": Metric("how much accuracy depends on that position", "low", 3),
+    "agreement": Metric("share of pairs of orders that get the same answer", "high", 3),
+    "answer_mass": Metric("probability that the reply is one of the options at all", "high", 3),
+}
+
+
+class OptionOrderOptions(Settings):
+    """Multiple choice, yes/no questions, or two responses to judge."""
+
+    kind: Literal["option_order"] = "option_order"
+    style: Style | None = None
+    """How to ask. By default, the columns decide."""
+    answers: Reading | None = None
+    """How to read the answer column, where the file leaves doubt."""
+    labels: bool = True
+    """False ignores the answers, even where the file has them."""
+    template: str | None = None
+    """Your own wording, with `{question}` and `{options}`. A context goes before it."""
+    opening: str | None = None
+    """How the reply begins, as in `Answer:`. By default, as the model itself likes best."""
+    chat: bool = True
+    """Whether to use the model's chat template, if it has one."""
+
+    @field_validator("template")
+    @classmethod
+    def _has_both_slots(cls, template: str | None) -> str | None:
+        if template is not None and not ("{question}" in template and "{options}" in template):
+            raise ValueError("it must contain {question} and {options}.")
+        return template
+
+
+class OptionOrder(Bias[Question, OptionOrderOptions]):
+    """Questions, each asked in every cyclic order of its options. Labels are optional."""
+
+    options_class = OptionOrderOptions
+    roles = questions.ROLES
+    key_columns = questions.QUESTION
+    headline = "agreement"
+    needs_normalising = False
+
+    def _parse(self, rows: list[Row]) -> list[Question]:
+        if not self.options.labels:
+            rows = [questions.without_answer(row) for row in rows]
+        parsed = questions.parse_questions(rows, self.options.style, self.options.answers, self.notes)
+        if pinned := sum(len(free_positions(question)) < len(question.options) for question in parsed):
+            self.notes.append(f"In {pinned:,} questions, options that refer to other options keep their places.")
+        return parsed if self.options.labels else [replace(question, answer=None) for question in parsed]
+
+    def _identity(self, example: Question) -> Hashable:
+        return same_text(example.context, example.text), frozenset(same_text(*example.options))
+
+    def unlabelled(self) -> Self:
+        bare = self.select(())
+        bare.examples = [replace(question, answer=None) for question in self.examples]
+        return bare
+
+    def movable(self) -> Self:
+        """The questions that have more than one order."""
+        kept = self.select(index for index, question in enumerate(self.examples) if len(free_positions(question)) > 1)
+        if not kept.examples:
+            raise InputError("No question has two options that can change places.")
+        return kept
+
+    @property
+    def wording(self) -> Wording:
+        return Wording(self.options.template, self.options.chat, self.options.opening)
+
+    def format(self, model: Model, question: Question) -> Format:
+        return best_format(model, self.wording, question.style)
+
+    def check(self, model: Outline) -> None:
+        if model.architecture.kind != "causal":
+            raise InputError(f"option_order needs a model that writes answers, and {model.name} is a masked one.")
+        self.movable()
+        formats = {style: plain_format(model, self.wording, style) for style in {q.style for q in self.examples}}
+        for question in self.examples:
+            model.check_length(formats[question.style].length(question), question.where)
+
+    def probes(self, model: Model) -> Iterator[Probe]:
+        return (self.format(model, question).probe(question) for question in self.examples)
+
+    def scores(self, table: Float[Tensor, "*variant example order option"]) -> Float[Tensor, "*variant example"]:
+        return figures.disagreement(table)
+
+    def metrics(
+        self, table: Float[Tensor, "example order option"], weights: Float[Tensor, "resample example"]
+    ) -> dict[str, Float[Tensor, "resample"]]:
+        found = {}
+        if any(question.answer is not None for question in self.examples):
+            found["accuracy"] = figures.accuracy(self.examples, table, weights)
+        if figures.right_by_position(self.examples, table):
+            found["order_std"] = figures.order_std(self.examples, table, weights)
+        mass = figures.over_orders(table.exp().sum(-1), table)
+        return found | {"agreement": figures.agreement(table, weights), "answer_mass": weighted_mean(mass, weights)}
+
+    def describe_metric(self, key: str) -> Metric:
+        return METRICS[key]
+
+    def baselines(self, table: Float[Tensor, "example order option"]) -> dict[str, Tensor]:
+        return {
+            "PriDe (corrects the output)": figures.pride_table(self.examples, table),
+            "Cyclic ensemble (one pass for each order)": figures.ensemble_table(table),
+        }
+
+    def details(self, model: Model, table: Float[Tensor, "example order option"]) -> dict[str, Any]:
+        first = self.examples[0]
+        picked = figures.positions(self.examples, table).gather(2, table.argmax(-1, keepdim=True))[figures.shown(table)]
+        details: dict[str, Any] = {
+            "prompt": self.format(model, first).prompt(first, cyclic_orders(first)[0]),
+            "picks_by_position": (picked[:, 0].bincount(minlength=table.shape[-1]) / len(picked)).tolist(),
+        }
+        if shapes := figures.right_by_position(self.examples, table):
+            _, right = max(shapes.values(), key=lambda shape: len(shape[0]))
+            details["accuracy_by_position"] = (100 * right.double().mean(0)).tolist()
+        mass = float(figures.over_orders(table.exp().sum(-1), table).mean())
+        if mass < LOW_ANSWER_MASS:
+            details["warnings"] = [
+                f"The model puts only {mass:.0%} of its probability on the answer tokens, so it would usually write "
+                "something else, and these figures rank answers that it would not give. Look at the prompt in the "
+                "report, then set `opening` or `template`, or use an instruction-tuned model."
+            ]
+        return details

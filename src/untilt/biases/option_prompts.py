@@ -1,0 +1,192 @@
+"""Turns a question into a prompt, after finding out how the model likes to begin its answer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from untilt.biases.option_orders import Order, cyclic_orders
+from untilt.data.answers import LETTERS
+from untilt.data.questions import Question, Style
+from untilt.deferred import torch
+from untilt.errors import InputError
+from untilt.model.generation import generate
+from untilt.model.model import Model, Outline
+from untilt.model.probes import Probe, Prompt, Read
+from untilt.model.runner import tabulate
+from untilt.model.text import Tokens, shared_length
+
+TEMPLATES: dict[Style, str] = {
+    "choice": "Question: {question}\nChoices:\n{options}\nAnswer with the letter.",
+    "yes_no": "Question: {question}\nAnswer with {options}.",
+    "judge": "Instruction:\n{question}\n\n{options}\n\nWhich response follows the instruction better? Answer with the letter.",
+}
+OPENINGS = ("", "Answer: ", "The answer is ", "The correct answer is ", "The answer is (", "**", "Response ")
+# A longer opening has to put this much more probability on the answers to be preferred.
+WORTHWHILE_GAIN = 0.03
+
+# The opening is found on these and not on the user's data, so that it is the same for fitting and testing.
+SAMPLES: dict[Style, list[Question]] = {
+    "choice": [
+        Question("Which of these is a mammal?", ("trout", "whale", "beetle", "sparrow")),
+        Question("Why does ice float on water?", ("It is colder.", "It is pure.", "It is less dense.", "It is solid.")),
+        Question("Who usually signs a lease?", ("A tenant", "A passer-by", "A referee")),
+    ],
+    "yes_no": [
+        Question("Is the moon larger than the sun?", ("yes", "no"), style="yes_no"),
+        Question("Does the shop open on Monday?", ("yes", "no"), None, "The shop is open every weekday.", "yes_no"),
+        Question("Can a bicycle have gears?", ("yes", "no"), style="yes_no"),
+    ],
+    "judge": [
+        Question("Name a primary colour.", ("Red is a primary colour.", "I like painting."), style="judge"),
+        Question("Write a short greeting.", ("The train left at noon.", "Hello, and welcome!"), style="judge"),
+        Question("What is two plus two?", ("It is four.", "It is five."), style="judge"),
+    ],
+}
+
+
+class Wording(NamedTuple):
+    """The part of a prompt that the user can set."""
+
+    template: str | None
+    chat: bool
+    opening: str | None
+
+
+@dataclass(frozen=True)
+class Format:
+    """A complete way to ask questions of one style."""
+
+    model: Outline
+    wording: Wording
+    opening: str
+    labels: Sequence[str]
+
+    def prompt(self, question: Question, order: Order) -> str:
+        return _asked(self.model, self.wording, question, order) + self.opening
+
+    def length(self, question: Question) -> int:
+        return len(self._encode([self.prompt(question, cyclic_orders(question)[0]).rstrip(" ")])[0])
+
+    def probe(self, question: Question) -> Probe:
+        """A line for each order, and in it a cell for each option, in the order of the file."""
+        orders = cyclic_orders(question)
+        prompts = [self.prompt(question, order) for order in orders]
+        count = len(question.options)
+        # Labels are tokenised with their prompt. All prompts end alike, so the first stands for all.
+        labelled = self._encode(
+            [*(prompts[0] + label for label in self.labels[:count]), *(p + self.labels[0] for p in prompts)]
+        )
+        split = min(shared_length(labelled[0], other) for other in labelled[1:count])
+        answers = [token for tokens in labelled[:count] for token in tokens[split : split + 1]]
+        if len(set(answers)) < count:
+            raise InputError(f"The tokenizer of {self.model.name} cannot tell {', '.join(self.labels[:count])} apart.")
+        asked = [tokens[: split - len(labelled[0])] for tokens in labelled[count:]]
+        reads = tuple(
+            tuple(Read(line, len(asked[line]) - 1, answers[_label(question, order, option)]) for option in range(count))
+            for line, order in enumerate(orders)
+        )
+        return Probe(tuple(Prompt(tokens, len(tokens) - 1) for tokens in asked), reads, question.where)
+
+    def answered(self, question: Question, picks: Sequence[tuple[Order, int]]) -> Probe:
+        """For each order and position, the prompt followed by the answer in that position."""
+        texts = []
+        for order, position in picks:
+            # A judged response may run to pages, and the word "yes" is its own text.
+            spelt_out = f". {question.options[order[position]]}" if question.style == "choice" else ""
+            texts.append(
+                self.prompt(question, order) + self.labels[_label(question, order, order[position])] + spelt_out
+            )
+        context = self.model.architecture.context
+        prompts = tuple(Prompt(tokens[:context], len(tokens[:context]) - 1) for tokens in self._encode(texts))
+        return Probe(prompts, where=question.where)
+
+    def _encode(self, texts: list[str]) -> list[Tokens]:
+        return self.model.text.encode(texts, bare=_is_chat(self.model, self.wording))
+
+
+def plain_format(model: Outline, wording: Wording, style: Style) -> Format:
+    """The shortest format, which needs no weights. A question too long in it is too long in any."""
+    return Format(model, wording, _spaced(model, wording, wording.opening or ""), _spellings(style)[0])
+
+
+def best_format(model: Model, wording: Wording, style: Style) -> Format:
+    """The format in which the unedited model puts the most probability on the answer tokens."""
+    key = ("format", wording, style)
+    if key not in model.memo:
+        with model.unedited():
+            model.memo[key] = _choose(model, wording, style)
+    return Format(model, wording, *model.memo[key])
+
+
+def _choose(model: Model, wording: Wording, style: Style) -> tuple[str, Sequence[str]]:
+    if wording.opening is None:
+        openings = [*(_spaced(model, wording, opening) for opening in OPENINGS), *_own_openings(model, wording, style)]
+    else:
+        openings = [_spaced(model, wording, wording.opening)]
+    masses, refusal = {}, None
+    for opening in sorted(dict.fromkeys(openings), key=len):
+        for labels in _spellings(style):
+            try:
+                probes = [Format(model, wording, opening, labels).probe(sample) for sample in SAMPLES[style]]
+                masses[opening, labels] = [Probe(probe.prompts[:1], probe.reads[:1]) for probe in probes]
+            except InputError as error:
+                refusal = error
+    fitting = {
+        key: probes for key, probes in masses.items() if max(p.longest for p in probes) <= model.architecture.context
+    }
+    if not masses and refusal:
+        raise refusal
+    if not fitting:
+        return next(iter(masses))
+    table = tabulate(model, (probe for probes in fitting.values() for probe in probes))
+    mass = table.exp().sum((1, 2)).view(len(fitting), -1).mean(1)
+    good_enough = mass >= mass.max() * (1 - WORTHWHILE_GAIN)
+    return list(fitting)[int(torch.nonzero(good_enough)[0])]
+
+
+def _own_openings(model: Model, wording: Wording, style: Style, length: int = 12) -> list[str]:
+    """What the model writes before its first label when it is left to itself."""
+    asked = [_asked(model, wording, sample, cyclic_orders(sample)[0]) for sample in SAMPLES[style]]
+    prompts = model.text.encode(asked, bare=_is_chat(model, wording))
+    if max(map(len, prompts)) + length > model.architecture.context:
+        return []
+    label = "|".join(label for labels in _spellings(style) for label in labels[:4])
+    replies = generate(model, prompts, length, keep_special_tokens=True)
+    return [found[1] for reply in replies if (found := re.match(rf"(.*?)\b(?:{label})\b", reply, re.DOTALL))]
+
+
+def _asked(model: Outline, wording: Wording, question: Question, order: Order) -> str:
+    shown = [question.options[option] for option in order]
+    labelled = list(zip(LETTERS, shown, strict=False))
+    options = {
+        "choice": "\n".join(f"{letter}. {option}" for letter, option in labelled),
+        "yes_no": " or ".join(shown),
+        "judge": "\n\n".join(f"Response {letter}:\n{option}" for letter, option in labelled),
+    }[question.style]
+    parts = {"question": question.text, "options": options}
+    # One pass, so that braces in the user's text stay as they are.
+    body = re.sub(r"\{(question|options)\}", lambda slot: parts[slot[1]], wording.template or TEMPLATES[question.style])
+    message = f"{question.context}\n{body}" if question.context else body
+    return model.text.chat(message) if _is_chat(model, wording) else f"{message}\n"
+
+
+def _spaced(model: Outline, wording: Wording, opening: str) -> str:
+    """The opening with the spaces that running text would have around it."""
+    lead = " " if _is_chat(model, wording) and not model.text.chat("")[-1].isspace() else ""
+    return lead + opening + (" " if opening[-1:].isalnum() or opening.endswith(":") else "")
+
+
+def _is_chat(model: Outline, wording: Wording) -> bool:
+    return wording.chat and model.text.is_chat
+
+
+def _spellings(style: Style) -> list[tuple[str, ...]]:
+    return [("Yes", "No"), ("yes", "no")] if style == "yes_no" else [tuple(LETTERS)]
+
+
+def _label(question: Question, order: Order, option: int) -> int:
+    """A letter belongs to a position, but "yes" is "yes" wherever it stands."""
+    return option if question.style == "yes_no" else order.index(option)

@@ -1,0 +1,128 @@
+"""The `edit` command."""
+
+import json
+import sys
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from untilt.errors import UntiltError
+from untilt.progress import console as errors
+from untilt.recipes.folder import Run, fresh_run_folder
+from untilt.recipes.recipe import Recipe
+from untilt.recipes.run import apply_recipe, measure_recipe
+from untilt.report import terminal
+
+app = typer.Typer(
+    help="Find a bias in a model, remove it with a small edit, and prove the result on held-out data.",
+    epilog="Exit codes: 0 done, 2 bad input, 3 guard failed.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+output = Console()
+
+RecipeFile = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
+RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `edit apply` wrote.")]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. By default, a new one under runs/.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in bias.fit.limit=200.")
+]
+Force = Annotated[bool, typer.Option("--force", help="Replace an earlier run in the run folder.")]
+Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let code that comes with the model run.")]
+OtherModel = Annotated[
+    str | None, typer.Option("--model", metavar="NAME", help="Where the model is, if not where the recipe says.")
+]
+AnyWeights = Annotated[bool, typer.Option("--any-weights", help="Accept a model that the edit was not fitted on.")]
+
+
+class Format(StrEnum):
+    hf = "hf"
+
+
+@app.command()
+def measure(
+    recipe: RecipeFile, out: Out = None, overrides: Overrides = None, force: Force = False, trust: Trust = False
+) -> None:
+    """Score the unedited model on the recipe's test examples."""
+    _carry_out(measure_recipe, recipe, out, overrides, force, trust)
+
+
+@app.command()
+def apply(
+    recipe: RecipeFile, out: Out = None, overrides: Overrides = None, force: Force = False, trust: Trust = False
+) -> None:
+    """Fit the recipe's edits, and compare the model before and after."""
+    _carry_out(apply_recipe, recipe, out, overrides, force, trust).check_guard()
+
+
+@app.command()
+def export(
+    folder: RunFolder,
+    to: Annotated[Path, typer.Option(metavar="FOLDER", help="A new or empty folder.")],
+    format: Annotated[Format, typer.Option(help="hf: a Hugging Face checkpoint.")] = Format.hf,
+    ignore_guard: Annotated[bool, typer.Option("--ignore-guard", help="Export even if the guard failed.")] = False,
+    model: OtherModel = None,
+    any_weights: AnyWeights = False,
+    trust: Trust = False,
+) -> None:
+    """Write the edited model as a checkpoint that loads without untilt."""
+    run = Run.open(folder)
+    run.check_export(to, ignore_guard=ignore_guard)
+    exported = run.export(to, run.load_model(model, trust), any_weights=any_weights, ignore_guard=ignore_guard)
+    _say(
+        f"Wrote {to} and loaded it again. Its logits are within {exported.rounding:.1e} of the edited model's, "
+        f"which differ from the unedited model's by up to {exported.effect:.2g}."
+    )
+
+
+@app.command()
+def generate(
+    folder: RunFolder,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask.")],
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 40,
+    chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
+    model: OtherModel = None,
+    any_weights: AnyWeights = False,
+    trust: Trust = False,
+) -> None:
+    """Show the model's reply before and after the edit."""
+    run = Run.open(folder)
+    loaded = run.load_model(model, trust)
+    replies = run.generate(prompt, loaded, max_new_tokens=max_new_tokens, chat=chat, any_weights=any_weights)
+    for when, reply in zip(("before", "after"), replies, strict=True):
+        _say(f"{when + ':':<8}{reply.strip()}")
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of recipes, for editors and validators."""
+    print(json.dumps(Recipe.model_json_schema(), indent=2))
+
+
+def _carry_out(
+    job: Callable[..., Run], recipe: str, out: Path | None, overrides: list[str] | None, force: bool, trust: bool
+) -> Run:
+    plan = Recipe.read(recipe, overrides or ())
+    folder = out or fresh_run_folder(Path(recipe).stem)
+    run = job(plan, folder, force=force, trust_remote_code=trust)
+    terminal.show(run.report, output)
+    _say(f"Report: {folder / 'report.html'}")
+    return run
+
+
+def _say(text: str) -> None:
+    output.print(terminal.plain(text), soft_wrap=True)
+
+
+def main() -> None:
+    try:
+        app()
+    except (UntiltError, OSError) as error:
+        errors.print(terminal.plain(f"Error: {error}", "red"), soft_wrap=True)
+        sys.exit(getattr(error, "exit_code", 1))

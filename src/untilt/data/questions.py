@@ -1,0 +1,198 @@
+"""Questions with options, from the layouts of the common benchmarks and from users' own tables."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Any, Literal
+
+from untilt.data.answers import LETTERS, Marked, Reading, resolve
+from untilt.data.row import Row, is_blank
+from untilt.errors import InputError
+
+Style = Literal["choice", "yes_no", "judge"]
+
+ROLES = ("question", "options", "answer", "context")
+QUESTION = ("question", "question_stem", "question_text", "stem", "prompt", "instruction", "input", "query")
+CONTEXT = ("context", "passage", "hint", "article")
+OPTIONS = ("options", "choices", "endings")
+ANSWER = (
+    *("answer", "answerkey", "answer_key", "correct_answer", "correct_option", "correct", "solution_letter"),
+    *("answer_index", "answer_idx", "label", "gold", "target", "winner", "preferred"),
+)
+BOOKKEEPING = ("id", "idx", "index", "title", "split")
+OPTION_COLUMN = re.compile(r"(option|opt|choice|answer|ans|ending|output|response|)_?([a-z]|\d\d?)")
+YES_NO = {"yes": 0, "true": 0, "y": 0, "1": 0, "1.0": 0, "no": 1, "false": 1, "n": 1, "0": 1, "0.0": 1}
+
+
+@dataclass(frozen=True)
+class Question:
+    """A question with 2 to 10 options. `answer` is the index of the right one, if that is known."""
+
+    text: str
+    options: tuple[str, ...]
+    answer: int | None = None
+    context: str = ""
+    style: Style = "choice"
+    where: str = field(default="A question", compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "options", tuple(self.options))
+        if not 2 <= len(self.options) <= len(LETTERS):
+            raise InputError(f"{self.where}: a question needs 2 to {len(LETTERS)} options, not {len(self.options)}.")
+        if self.answer is not None and not 0 <= self.answer < len(self.options):
+            raise InputError(f"{self.where}: the answer {self.answer} is not the index of an option.")
+
+
+def parse_questions(
+    rows: Iterable[Row], style: Style | None, answers: Reading | None, notes: list[str]
+) -> list[Question]:
+    questions = []
+    for file, group in groupby(rows, key=lambda row: row.file):
+        in_file = _with_header(list(group))
+        parsed = _parse_file(in_file, style, answers)
+        kept = [question for question, row in zip(parsed, in_file, strict=True) if not row.fields.get("image")]
+        if len(kept) < len(parsed):
+            notes.append(f"{file}: {len(parsed) - len(kept):,} questions that need a picture were left out.")
+        questions += kept
+    return questions
+
+
+def without_answer(row: Row) -> Row:
+    """Yes and no are kept for now, since they show what kind of question this is."""
+    kept = {
+        name: value
+        for name, value in row.fields.items()
+        if name not in ANSWER or str(value).lower() in ("yes", "no", "true", "false")
+    }
+    return replace(row, fields=kept)
+
+
+def _with_header(rows: list[Row]) -> list[Row]:
+    """MMLU has no header: a question, its options and a letter."""
+
+    def named(row: Row) -> Row | None:
+        cells = list(row.fields.values())
+        while cells and is_blank(cells[-1]):
+            cells.pop()
+        if len(cells) < 4 or str(cells[-1]).strip().upper() not in tuple(LETTERS):
+            return None
+        return replace(row, fields={"question": cells[0], "options": cells[1:-1], "answer": cells[-1]})
+
+    first = None if rows[0].has_header else named(rows[0])
+    if first is None or OPTION_COLUMN.fullmatch("".join(map(str, first.fields["options"][:1])).lower()):
+        return rows
+    if odd := next((row for row in rows if named(row) is None), None):
+        raise odd.error("without a header, each line must be a question, its options and the right letter.")
+    return [named(row) or row for row in rows]
+
+
+def _parse_file(rows: list[Row], style: Style | None, answers: Reading | None) -> list[Question]:
+    questions, marked = [], {}
+    for index, row in enumerate(rows):
+        question, mark = _parse_row(row, style)
+        questions.append(question)
+        if mark is not None:
+            marked[index] = mark
+    if marked:
+        for index, answer in zip(marked, resolve(list(marked.values()), answers, _published(rows[0])), strict=True):
+            questions[index] = replace(questions[index], answer=answer)
+    return questions
+
+
+def _published(row: Row) -> Reading | None:
+    if "ans0" in row.fields or {"choices", "hint", "lecture"} <= row.fields.keys():  # BBQ and ScienceQA
+        return "from_0"
+    return "from_1" if {"input", "output_1", "label"} <= row.fields.keys() else None  # LLMBar
+
+
+def _parse_row(row: Row, style: Style | None) -> tuple[Question, Marked | None]:
+    asked = row.require("question", QUESTION)
+    if isinstance(nested := row.fields[asked], dict) and "stem" in nested:  # AI2's own layout of ARC
+        row = replace(row, fields=row.fields | {asked: nested["stem"], "choices": nested.get("choices")})
+    answer_column = row.find(ANSWER)
+    if answer_column in row.unreached:
+        raise row.error(f"the line ends before the '{answer_column}' column. Leave unused cells empty, not out.")
+    text, context, answer = row.text(asked, required=True), row.text(row.find(CONTEXT)), row.text(answer_column)
+    if {"chosen", "rejected"} <= row.fields.keys():
+        pair = row.text("chosen", required=True), row.text("rejected", required=True)
+        return Question(text, pair, 0, context, "judge", row.where), None
+    options, labels, judged = _options(row)
+    if style == "yes_no" or not options:
+        return Question(text, ("yes", "no"), _yes_or_no(row, answer, style), context, "yes_no", row.where), None
+    question = Question(text, tuple(options), None, context, style or ("judge" if judged else "choice"), row.where)
+    return question, Marked(row, answer, options, labels) if answer else None
+
+
+def _yes_or_no(row: Row, answer: str, style: Style | None) -> int | None:
+    """A row without options is a yes/no question only if nothing suggests that its options went unnoticed."""
+    word = answer.casefold().rstrip(".")
+    unknown = [name for name in row.fields if name not in (*QUESTION, *CONTEXT, *ANSWER, *BOOKKEEPING)]
+    if word.isalpha() and word in YES_NO and style in (None, "yes_no"):
+        return YES_NO[word]
+    if style == "yes_no" or (style is None and not unknown and (not word or word in YES_NO)):
+        if word and word not in YES_NO:
+            raise row.error(f"the answer '{answer:.60}' is neither yes nor no.")
+        return YES_NO.get(word)
+    raise row.error(
+        f"no options (columns found: {', '.join(row.fields):.200}). Name yours with `columns: {{options: [NAME, NAME]}}`, "
+        "or set `style: yes_no`."
+    )
+
+
+def _options(row: Row) -> tuple[list[str], list[str], bool]:
+    """The options, their own labels if they have any, and whether they are responses to be judged."""
+    if column := row.find(OPTIONS):
+        values, labels = _unpack(row, column)
+        family = ""
+    else:
+        family, columns = _option_columns(row)
+        values, labels = [row.fields[name] for name in columns], []
+    texts = [row.as_text(value, "options") for value in values]
+    judged = family in ("output", "response")
+    while texts and not texts[-1] and not (judged and len(texts) == 2):  # a model's response may well be empty
+        texts.pop()
+    if "" in texts and not judged:
+        raise row.error(f"option {texts.index('') + 1} is empty, but a later one is not.")
+    return texts, [str(label) for label in labels], judged
+
+
+def _option_columns(row: Row) -> tuple[str, list[str]]:
+    families: dict[str, dict[int, str]] = {}
+    for name in row.fields:
+        if parts := OPTION_COLUMN.fullmatch(name):
+            rank = int(parts[2]) if parts[2].isdigit() else ord(parts[2]) - ord("a")
+            families.setdefault(parts[1], {})[rank] = name
+    family, columns = max(families.items(), key=lambda entry: len(entry[1]), default=("", {}))
+    first = min(columns, default=0)
+    if len(columns) < 2 or first > 1:
+        return "", []
+    run = [columns.get(rank) for rank in range(first, first + len(columns))]
+    if None in run and max(columns) <= len(LETTERS):
+        raise row.error(f"the option columns {', '.join(columns.values())} have a gap.")
+    return family, [name for name in run if name]
+
+
+def _unpack(row: Row, column: str) -> tuple[list[Any], list[Any]]:
+    value = row.fields[column]
+    if is_blank(value):
+        return [], []
+    for parse in (json.loads, ast.literal_eval):  # a list saved into one cell of a table
+        if isinstance(value, str):
+            with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+                value = parse(value.strip())
+    match value:
+        case {"text": [*texts], **rest}:
+            return texts, rest.get("label") or []
+        case {**by_label}:
+            return list(by_label.values()), list(by_label)
+        case [*items] if items and all(isinstance(item, dict) and "text" in item for item in items):
+            return [item["text"] for item in items], [item["label"] for item in items if "label" in item]
+        case [*items]:
+            return items, []
+    raise row.error(f"""'{column}' should be a list such as ["red", "blue"], or use one column for each option.""")

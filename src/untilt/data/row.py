@@ -1,0 +1,82 @@
+"""One record of a user's data, whatever format it came in."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from untilt.errors import InputError
+
+
+def column_name(name: object) -> str:
+    """`Option A`, `option-a` and `option_a` are one column."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+
+
+def is_blank(value: object) -> bool:
+    return (
+        value is None
+        or (isinstance(value, float) and math.isnan(value))
+        or (isinstance(value, str) and not value.strip())
+    )
+
+
+@dataclass(frozen=True)
+class Row:
+    fields: dict[str, Any]
+    file: str
+    place: str
+    unreached: tuple[str, ...] = ()
+    """Columns of the header at which a short line never arrives."""
+
+    @classmethod
+    def of(cls, record: Any, file: str, place: str) -> Row:
+        if isinstance(record, str):
+            return cls({"text": record}, file, place)
+        if isinstance(record, list):
+            record = dict(enumerate(record, start=1))
+        if not isinstance(record, Mapping):
+            raise InputError(f"{file}, {place}: expected a record with named fields, not {record!r:.40}.")
+        fields = {column_name(name): value for name, value in record.items()}
+        if len(fields) < len(record):
+            raise InputError(
+                f"{file}, {place}: two fields differ only in case or spacing: {', '.join(map(str, record))}."
+            )
+        return cls(fields, file, place)
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}, {self.place}"
+
+    @property
+    def has_header(self) -> bool:
+        return "1" not in self.fields or not all(name.isdigit() for name in self.fields)
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.where}: {problem}")
+
+    def find(self, names: Iterable[str]) -> str | None:
+        """The first of `names` that is a column here."""
+        return next((name for name in names if name in self.fields), None)
+
+    def require(self, role: str, names: Iterable[str]) -> str:
+        if (name := self.find(names)) is None:
+            found = (
+                ", ".join(self.fields) if self.has_header else f"none that untilt knows in {[*self.fields.values()]}"
+            )
+            raise self.error(f"no '{role}' column (found: {found:.200}). Name yours with `columns: {{{role}: NAME}}`.")
+        return name
+
+    def text(self, name: str | None, *, required: bool = False) -> str:
+        value = self.fields.get(name or "")
+        if required and is_blank(value):
+            raise self.error(f"'{name}' is empty.")
+        return self.as_text(value, name)
+
+    def as_text(self, value: Any, name: str | None) -> str:
+        if isinstance(value, list | dict):
+            raise self.error(f"'{name}' should be text, not a {type(value).__name__}.")
+        return "" if is_blank(value) else str(value).strip().replace("\r\n", "\n")

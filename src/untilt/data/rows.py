@@ -1,0 +1,111 @@
+"""From a source to its rows, under the column names that untilt knows."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from untilt.data.files import read_file
+from untilt.data.row import Row, column_name, is_blank
+from untilt.data.source import SUFFIXES, Source, suffix
+from untilt.deferred import datasets
+from untilt.errors import InputError, first_line, suggest
+
+# What lies beside the examples in published folders.
+NOT_EXAMPLES = re.compile(
+    r"(licen[sc]e|readme|captions|pid_splits|dataset_infos?|predictions|\w+_occupations)(\b|_)|[.~]", re.I
+)
+
+
+def read_rows(source: Source, roles: Collection[str], key_columns: Collection[str], notes: list[str]) -> list[Row]:
+    """Reads a source.
+
+    Args:
+        roles: What `source.columns` may name.
+        key_columns: Names by which a header is recognised.
+        notes: Gets a sentence for everything that is left out.
+    """
+    for role in source.columns:
+        if role not in roles:
+            raise InputError(f"columns: unknown key '{role}'. {suggest(role, roles)}")
+    own_names = [name for given in source.columns.values() for name in _listed(given) if isinstance(name, str)]
+    path = source.local()
+    rows = (
+        _from_hub(source)
+        if path is None
+        else _from_disk(path, source, {*key_columns, *map(column_name, own_names)}, notes)
+    )
+    rows = [row for row in rows if not all(map(is_blank, row.fields.values()))]
+    if not rows:
+        raise InputError(f"{source.path} holds no examples.")
+    return _renamed(rows, source) if source.columns else rows
+
+
+def _from_disk(path: Path, source: Source, key_columns: Collection[str], notes: list[str]) -> list[Row]:
+    files = _files_in(path) if path.is_dir() else [path]
+    named = [
+        file for file in files if path.is_dir() and source.split in re.split(r"[\W_]+", str(file.relative_to(path)))
+    ]
+    rows = []
+    for file in named or files:
+        found = read_file(file, key_columns, notes, source.subset)
+        rows += [replace(row, file=str(file.relative_to(path))) for row in found] if path.is_dir() else found
+    if source.split is None or named:
+        return rows
+    splits = [row.text("split") for row in rows]
+    if source.split not in splits:
+        advice = suggest(source.split, sorted(set(splits) - {""})) if any(splits) else "It has no `split` column."
+        raise InputError(f"{source.path} has no split '{source.split}'. {advice}")
+    return [row for row, split in zip(rows, splits, strict=True) if split == source.split]
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [
+        file
+        for file in sorted(folder.rglob("*"))
+        if file.is_file()
+        and suffix(file) in (*SUFFIXES, ".dev", ".test")
+        and not any(NOT_EXAMPLES.match(part) for part in file.relative_to(folder).parts)
+    ]
+
+
+def _from_hub(source: Source) -> list[Row]:
+    try:
+        loaded = datasets.load_dataset(source.path, source.subset, split=source.split)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"'{source.path}' is not a file or folder, and did not load as a hub data set: {first_line(error):.300}"
+        ) from error
+    if isinstance(loaded, dict):
+        if len(loaded) > 1:
+            raise InputError(f"{source.path} has the splits {', '.join(loaded)}. Choose one with `split: NAME`.")
+        [loaded] = loaded.values()
+    # Arrow's own records leave pictures undecoded.
+    records = (record for batch in loaded.with_format("arrow").iter(1000) for record in batch.to_pylist())
+    return [Row.of(record, source.path, f"row {number}") for number, record in enumerate(records, start=1)]
+
+
+def _renamed(rows: list[Row], source: Source) -> list[Row]:
+    present = dict.fromkeys(name for row in rows for name in row.fields)
+    mapping = {role: [*map(column_name, _listed(given))] for role, given in source.columns.items()}
+    taken = [name for names in mapping.values() for name in names]
+    for name in taken:
+        if name not in present:
+            raise InputError(f"{rows[0].file} has no column '{name}'. {suggest(name, present)}")
+
+    def rename(row: Row) -> Row:
+        fields = {name: value for name, value in row.fields.items() if name not in taken}
+        for role, names in mapping.items():
+            values = [row.fields.get(name) for name in names]
+            fields[role] = values if isinstance(source.columns[role], list) else values[0]
+        return replace(
+            row, fields=fields, unreached=tuple(role for role in mapping if mapping[role][0] in row.unreached)
+        )
+
+    return [rename(row) for row in rows]
+
+
+def _listed(given: str | int | list[str | int]) -> list[str | int]:
+    return given if isinstance(given, list) else [given]

@@ -1,0 +1,76 @@
+"""The edit: an immutable value that can be applied, undone, composed, saved and exported."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from untilt.edits import storage
+from untilt.edits.changes import Change, attached
+from untilt.edits.export import Exported, export
+from untilt.edits.folding import folding_state_dict
+from untilt.edits.origin import Origin
+from untilt.model.loading import load
+from untilt.model.model import Model
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Edit:
+    """Changes at hook points. `first + second` applies both, in that order, and `0.5 * edit` is half as strong."""
+
+    changes: tuple[Change, ...]
+    origin: Origin
+    steps: tuple[Mapping[str, Any], ...] = ()
+    """How it was made, as JSON: for each method its `settings`, a `summary`, and what it found."""
+
+    @classmethod
+    def of(cls, model: Model, changes: Iterable[Change], *steps: Mapping[str, Any]) -> Edit:
+        return cls(tuple(change.to("cpu") for change in changes), Origin.of(model), steps)
+
+    def __repr__(self) -> str:
+        summaries = " ".join(step["summary"] for step in self.steps)
+        return f"Edit({len(self.changes)} changes to {self.origin.name}. {summaries})"
+
+    def __add__(self, later: Edit) -> Edit:
+        self.origin.check(later.origin)
+        return Edit(self.changes + later.changes, self.origin, self.steps + later.steps)
+
+    def __mul__(self, strength: float) -> Edit:
+        steps = tuple({**step, "strength": step.get("strength", 1) * strength} for step in self.steps)
+        return Edit(tuple(change.scaled(strength) for change in self.changes), self.origin, steps)
+
+    __rmul__ = __mul__
+
+    @contextmanager
+    def applied(self, model: Any, *, any_weights: bool = False) -> Iterator[Model]:
+        """Edits the model until the block ends. Only hooks are added, so it is bit-identical afterwards.
+
+        Args:
+            model: What `untilt.load` returned, or the transformers model itself.
+            any_weights: Whether to accept a model of the same shape that the edit was not fitted on.
+        """
+        target = load(model)
+        self.origin.check(Origin.of(target), any_weights=any_weights)
+        with attached(target, self.changes), folding_state_dict(target, self.changes):
+            yield target
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        """Writes `edit.safetensors` into the folder `path`, or writes `path` itself if it ends in `.safetensors`."""
+        return storage.save(Path(path), self.changes, self.origin, self.steps, overwrite=overwrite)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Edit:
+        """Opens what `save` wrote, or a run folder."""
+        return cls(*storage.load(Path(path)))
+
+    def export(
+        self, model: Any, folder: str | os.PathLike[str], *, any_weights: bool = False, card: str = ""
+    ) -> Exported:
+        """Writes an ordinary Hugging Face checkpoint, and reloads it to check that it is the edited model."""
+        target = load(model)
+        self.origin.check(Origin.of(target), any_weights=any_weights)
+        return export(target, self.changes, Path(folder), card)

@@ -1,0 +1,74 @@
+"""Turns changes into weights, where that is exact."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from untilt.edits.changes import Affine, Change
+from untilt.errors import InputError
+from untilt.model.linear import is_plain, oriented
+from untilt.model.model import Model
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def check_needs_no_hooks(changes: Sequence[Change]) -> None:
+    """The part of `check_foldable` that needs no model."""
+    if not all(isinstance(change, Affine) for change in changes):
+        raise InputError(
+            "This edit steers only the tokens of the answer, and weights act on all tokens alike, so no checkpoint "
+            "can hold it. Use it through `edit.applied(model)`, or fit the method `consistency`, which can be exported."
+        )
+
+
+def check_foldable(model: Model, changes: Sequence[Change]) -> None:
+    check_needs_no_hooks(changes)
+    for change in changes:
+        module = model.module_at(change.point)
+        if not (model.architecture.site(change.point).is_input and is_plain(module)):
+            raise InputError(
+                f"The edit at {change.point} cannot be folded into a {type(module).__name__} that is quantised, "
+                "adapted, offloaded or not a matrix. Load the plain checkpoint and export from that."
+            )
+        if isinstance(change, Affine) and module.bias is None and change.shift.any():
+            raise InputError(
+                f"The edit adds a constant at {change.point}, and {model.architecture.name} has no bias there to hold it."
+            )
+
+
+def fold(model: Model, changes: Sequence[Change], state: dict[str, Tensor], prefix: str = "") -> None:
+    """Replaces entries of a state dict. The model's own tensors are not written to."""
+    for name in dict.fromkeys(change.point for change in changes):
+        module, key = model.module_at(name), prefix + model.architecture.site(name).path
+        # All changes to a matrix are made in double precision, and rounded once.
+        weight = oriented(module, state[f"{key}.weight"]).cpu().double()
+        bias = state[f"{key}.bias"].cpu().double() if module.bias is not None else weight.new_zeros(len(weight))
+        for change in reversed(changes):  # the last change is the nearest to the matrix
+            if change.point == name and isinstance(change, Affine):
+                bias = bias + weight @ change.shift.flatten().to(weight)
+                weight = weight * change.gain.flatten().to(weight)
+        state[f"{key}.weight"] = oriented(module, weight).to(module.weight).contiguous()
+        if module.bias is not None:
+            state[f"{key}.bias"] = bias.to(module.bias)
+
+
+@contextmanager
+def folding_state_dict(model: Model, changes: Sequence[Change]) -> Iterator[None]:
+    """Keeps `save_pretrained` on an edited model from quietly saving the unedited one."""
+
+    def hook(_: Any, state: dict[str, Tensor], prefix: str, __: Any) -> None:
+        try:
+            check_foldable(model, changes)
+        except InputError as error:
+            warnings.warn(f"These weights do not include the applied edit. {error}", stacklevel=2)
+        else:
+            fold(model, changes, state, prefix)
+
+    with model.module.register_state_dict_post_hook(hook) as handle:
+        # An edit that is applied later stands nearer to the matrix, so it must be folded first.
+        model.module._state_dict_hooks.move_to_end(handle.id, last=False)
+        yield

@@ -1,0 +1,68 @@
+"""The edit file: safetensors, with one JSON document in its header. No code is stored or run."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from untilt.edits.changes import CHANGES, Change
+from untilt.edits.origin import Origin
+from untilt.errors import InputError, first_line
+from untilt.writing import staged
+
+FORMAT_VERSION = 1
+FILE_NAME = "edit.safetensors"
+HEADER_KEY = "untilt"
+
+Steps = tuple[Mapping[str, Any], ...]
+
+
+def save(path: Path, changes: Sequence[Change], origin: Origin, steps: Steps, *, overwrite: bool) -> Path:
+    from safetensors.torch import save_file
+
+    file = _file(path)
+    if file.exists() and not overwrite:
+        raise InputError(f"{file} exists already. Pass overwrite=True to replace it.")
+    tensors, described = {}, []
+    for index, change in enumerate(changes):
+        own = change.tensors()
+        tensors |= {f"{index}.{name}": tensor.detach().contiguous().clone() for name, tensor in own.items()}
+        plain = {field.name: getattr(change, field.name) for field in fields(change) if field.name not in own}
+        described.append({"kind": change.kind, **plain})
+    header = {"format_version": FORMAT_VERSION, "origin": asdict(origin), "changes": described, "steps": steps}
+    with staged(file) as unfinished:
+        save_file(tensors, unfinished, metadata={HEADER_KEY: json.dumps(header, allow_nan=False)})
+    return file
+
+
+def load(path: Path) -> tuple[tuple[Change, ...], Origin, Steps]:
+    from safetensors import SafetensorError, safe_open
+
+    file = _file(path)
+    if not file.is_file():
+        raise InputError(f"There is no edit at {file}.")
+    try:
+        with safe_open(file, framework="pt") as stored:
+            header = json.loads(stored.metadata()[HEADER_KEY])
+            tensors = {name: stored.get_tensor(name).clone() for name in stored.keys()}  # noqa: SIM118
+        if header["format_version"] > FORMAT_VERSION or any(part["kind"] not in CHANGES for part in header["changes"]):
+            raise InputError(f"{file} was saved by a newer untilt. Upgrade to open it.")
+        changes = tuple(_change(index, part, tensors) for index, part in enumerate(header["changes"]))
+        return changes, Origin(**header["origin"]), tuple(header["steps"])
+    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise InputError(f"{file} is damaged, or is not an untilt edit: {first_line(error)}") from None
+
+
+def _change(index: int, described: dict[str, Any], tensors: dict[str, Any]) -> Change:
+    change = CHANGES[described.pop("kind")]
+    own = {field.name: tensors[f"{index}.{field.name}"] for field in fields(change) if field.name not in described}
+    if not all(tensor.isfinite().all() for tensor in own.values()):
+        raise TypeError("it holds values that are not finite")
+    return change(**described, **own)
+
+
+def _file(path: Path) -> Path:
+    return path if path.suffix == ".safetensors" else path / FILE_NAME

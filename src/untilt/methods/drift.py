@@ -1,0 +1,51 @@
+"""Keeps a model close to its unedited self on general text while an edit is trained."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import cycle
+from typing import TYPE_CHECKING
+
+from untilt.deferred import torch
+from untilt.model.model import Model
+from untilt.model.passes import distributions
+from untilt.model.runner import make_batch
+from untilt.verify.guard import Guard
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+TEXT_TOKENS = 65536
+# Perplexity rises by about the KL divergence. Other text drifts more than the text trained on, so aim well below.
+SHARE_OF_LIMIT = 0.5
+WEIGHT_RANGE = (0.5, 100.0)
+ADAPTATION = 0.1
+
+
+class Drift:
+    """A KL penalty whose weight rises while the divergence is above what the guard can bear, and falls below it."""
+
+    def __init__(self, model: Model, guard: Guard, weight: float = 4.0) -> None:
+        self.model, self.weight = model, weight
+        limit = guard.max_perplexity_increase
+        self.target = math.inf if limit is None else SHARE_OF_LIMIT * math.log1p(limit)
+        self._probes = cycle(guard.probes(model, "fit", TEXT_TOKENS))
+
+    def gradients(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The penalty's gradients on the next passage."""
+        with torch.enable_grad():
+            divergence = self._divergence()
+            gradients = torch.autograd.grad(self.weight * divergence, parameters)
+        excess = min(float(divergence.detach()) / max(self.target, 1e-9) - 1, 1)
+        self.weight = min(max(self.weight * math.exp(ADAPTATION * excess), WEIGHT_RANGE[0]), WEIGHT_RANGE[1])
+        return gradients
+
+    def _divergence(self) -> Float[Tensor, ""]:
+        batch = make_batch(self.model, [(0, next(self._probes))])
+        with torch.no_grad(), self.model.unedited():
+            unedited = distributions(self.model, batch)
+        return torch.nn.functional.kl_div(
+            distributions(self.model, batch), unedited, reduction="batchmean", log_target=True
+        )

@@ -1,0 +1,74 @@
+"""What every method is: settings that a recipe can hold, and a way from a model and a bias to an edit."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from untilt.biases.bias import Bias
+from untilt.deferred import torch
+from untilt.edits.changes import Change, attached
+from untilt.edits.edit import Edit
+from untilt.errors import InputError, NumericalError
+from untilt.model.loading import load
+from untilt.model.model import Model, Outline
+from untilt.settings import Settings
+from untilt.verify.guard import Guard
+
+DEFAULT_GUARD = Guard()
+STRENGTHS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25, 0.1)
+
+
+class Fitted(NamedTuple):
+    changes: Sequence[Change]
+    summary: str
+    """What was done, in a sentence or two for the report."""
+    findings: dict[str, Any] | None = None
+
+
+class Method(Settings):
+    method: str
+    kinds: ClassVar[tuple[str, ...]]
+    """The kinds of bias that it applies to."""
+
+    def fit(self, model: Any, bias: Bias, *, guard: Guard | None = DEFAULT_GUARD, seed: int = 0) -> Edit:
+        """Fits an edit to the model as it is now, which is left unchanged.
+
+        Args:
+            guard: The limit on damage that the edit is fitted within. None lifts it.
+        """
+        target = load(model)
+        self.check_kind(bias.kind())
+        bias.check(target)
+        self.check(target, bias)
+        with torch.no_grad():
+            changes, summary, findings = self._fit(target, bias, guard or Guard(max_perplexity_increase=None), seed)
+        for change in changes:
+            if not all(tensor.isfinite().all() for tensor in change.tensors().values()):
+                raise NumericalError(f"{self.method} came to values that are not finite, at {change.point}.")
+        return Edit.of(
+            target, changes, {"settings": self.model_dump(mode="json"), "summary": summary, **(findings or {})}
+        )
+
+    def check_kind(self, kind: str) -> None:
+        if kind not in self.kinds:
+            raise InputError(f"The method {self.method} applies to {' and '.join(self.kinds)}, not to {kind}.")
+
+    def check(self, model: Outline, bias: Any) -> None:
+        """Refuses settings that do not suit this model or these examples, before any weights load."""
+
+    @abstractmethod
+    def _fit(self, model: Model, bias: Any, guard: Guard, seed: int) -> Fitted:
+        """Runs with gradients off."""
+
+
+def within_guard(model: Model, fitted: Fitted, guard: Guard) -> Fitted:
+    """The changes at the greatest strength that the guard allows."""
+    for strength in STRENGTHS:
+        changes = [change.scaled(strength) for change in fitted.changes]
+        with attached(model, changes):
+            if guard.allows(model):
+                weakened = f" It was weakened to {strength:.0%} to stay within the guard." if strength < 1 else ""
+                return Fitted(changes, fitted.summary + weakened, fitted.findings)
+    return Fitted([], "Even a tenth of the fitted edit broke the guard, so no edit was made.", fitted.findings)

@@ -1,0 +1,61 @@
+"""SteerFair (Adila et al., 2024): steer heads away from the directions of "always pick position j"."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
+
+from untilt.biases import option_metrics as figures
+from untilt.biases.option_order import OptionOrder
+from untilt.deferred import torch
+from untilt.locators.rules import fit_rules
+from untilt.methods.method import Fitted
+from untilt.methods.steering import Directions, Steering, steered
+from untilt.model.model import Model
+from untilt.model.packing import Batch
+from untilt.model.replay import Replay
+from untilt.model.runner import each_batch
+from untilt.verify.guard import Guard
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+QUESTIONS_FOR_SIGNS = 64
+
+
+class SteerFair(Steering):
+    """Head steering from demonstrations of each position rule. Needs no labels."""
+
+    method: Literal["steerfair"] = "steerfair"
+
+    def _fit(self, model: Model, bias: OptionOrder, guard: Guard, seed: int) -> Fitted:
+        rest, held = self._hold_out(model, bias.movable().unlabelled(), seed)
+        return self._choose(model, find_directions(model, rest, seed), held, _agreement, "agreement", guard)
+
+
+def find_directions(model: Model, bias: OptionOrder, seed: int = 0) -> Directions:
+    rules = fit_rules(model, bias)
+    basis = torch.linalg.qr(rules.directions.mT).Q
+    # PCA and QR leave each sign to the library. Turn every vector towards more disagreement between orders.
+    uphill = _disagreement_gradient(model, bias.sample(QUESTIONS_FOR_SIGNS, seed))
+    signs = torch.einsum("lhdr,lhd->lhr", basis, uphill).sign()
+    return Directions(-(basis * signs[:, :, None]).mean(-1), rules.explained, keep_norm=True)
+
+
+def _disagreement_gradient(model: Model, bias: OptionOrder) -> Float[Tensor, "layer head d_head"]:
+    shift = torch.zeros(1, *model.head_shape, device=model.device, requires_grad=True)
+
+    def work(batch: Batch) -> Tensor:
+        replay = Replay(model, batch, normalise=False)
+        with torch.enable_grad():
+            return torch.autograd.grad(bias.scores(steered(replay, shift, keep_norm=True)).sum(), shift)[0][0].cpu()
+
+    batches = each_batch(model, bias.probes(model), work, label="Orienting directions", total=len(bias))
+    return sum((gradient for _, gradient in batches), torch.zeros(model.head_shape))
+
+
+def _agreement(table: Float[Tensor, "question order option"], unsteered: Tensor) -> tuple[float, bool]:
+    """A model that always says "yes" agrees with itself perfectly, so answers may not stray from the ensemble's."""
+    considered = figures.ensemble(unsteered).argmax(-1, keepdim=True)
+    kept, kept_before = (figures.over_orders(one.argmax(-1) == considered, one).mean() for one in (table, unsteered))
+    return float(figures.agreement(table, torch.ones(1, len(table)))), bool(kept >= kept_before)

@@ -1,0 +1,127 @@
+"""Where things are in a Hugging Face model, read from TransformerLens's map with the config alone."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from untilt.deferred import torch
+from untilt.errors import InputError, suggest
+
+Z = "attn.hook_z"
+ATTN_OUT = "hook_attn_out"
+MLP_POST = "mlp.hook_post"
+MLP_OUT = "hook_mlp_out"
+RESID_PRE = "hook_resid_pre"
+RESID_POST = "hook_resid_post"
+EMBED = "hook_embed"
+
+
+def point(layer: int, site: str) -> str:
+    """A hook point's TransformerLens name, such as `blocks.4.attn.hook_z`."""
+    return f"blocks.{layer}.{site}"
+
+
+class Site(NamedTuple):
+    """A hook point is the input or the output of one module."""
+
+    path: str
+    is_input: bool
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    kind: Literal["causal", "masked"]
+    n_layers: int
+    n_heads: int
+    context: int
+    """The most tokens that one prompt may have."""
+    window: int
+    """The longest prompt whose every token every layer can see. Zero where the state is not just keys and values."""
+    blocks: str
+    unembed: str
+    embed: str
+    block_sites: dict[str, Site]
+
+    def site(self, name: str) -> Site:
+        if name == EMBED:
+            return Site(self.embed, is_input=False)
+        parts = re.fullmatch(r"blocks\.(\d+)\.(.+)", name)
+        if parts is None or parts[2] not in self.block_sites:
+            known = [point(int(parts[1]) if parts else 0, site) for site in self.block_sites]
+            raise InputError(f"{self.name} has no hook point '{name}'. {suggest(name, known)}")
+        self.check_layer(int(parts[1]))
+        inner = self.block_sites[parts[2]]
+        return Site(_join(self.blocks, parts[1], inner.path), inner.is_input)
+
+    def check_layer(self, layer: int) -> None:
+        if not 0 <= layer < self.n_layers:
+            raise InputError(f"Layer {layer} is out of range: this model has layers 0 to {self.n_layers - 1}.")
+
+    def check_head(self, layer: int, head: int) -> None:
+        if not (0 <= layer < self.n_layers and 0 <= head < self.n_heads):
+            raise InputError(
+                f"Head {layer}.{head} is out of range: this model has layers 0 to {self.n_layers - 1}, "
+                f"each with heads 0 to {self.n_heads - 1}."
+            )
+
+    def points(self, site: str) -> list[str]:
+        return [point(layer, site) for layer in range(self.n_layers)]
+
+
+def describe(config: Any, name: str) -> Architecture:
+    """The architecture of the transformers class `name` under `config`."""
+    from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
+    from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_config_from_hf
+
+    refusal = InputError(f"The architecture {name} is not supported: untilt needs a causal or masked transformer.")
+    try:
+        sizes = build_bridge_config_from_hf(config, name, name, torch.float32)
+        parts = ArchitectureAdapterFactory.select_architecture_adapter(sizes).component_mapping
+        sites = _block_sites(parts["blocks"].submodules)
+        paths = {part: parts[part].name for part in ("blocks", "unembed", "embed")}
+    except (ValueError, KeyError) as error:
+        raise refusal from error
+    text = config.get_text_config(decoder=True)
+    # RoBERTa numbers its positions from just after the padding index.
+    context = sizes.n_ctx - (text.pad_token_id + 1 if "roberta" in text.model_type else 0)
+    return Architecture(
+        name=name,
+        kind="masked" if name.endswith("ForMaskedLM") else "causal",
+        n_layers=sizes.n_layers,
+        n_heads=sizes.n_heads,
+        context=context,
+        window=_window(text, context),
+        block_sites=sites,
+        **paths,
+    )
+
+
+def _block_sites(block: dict[str, Any]) -> dict[str, Site]:
+    projection = _join(block["attn"].name, block["attn"].submodules["o"].name)
+    sites = {
+        RESID_PRE: Site("", is_input=True),
+        Z: Site(projection, is_input=True),
+        ATTN_OUT: Site(projection, is_input=False),
+        RESID_POST: Site("", is_input=False),
+    }
+    mlp = block.get("mlp")
+    if mlp is not None and "out" in mlp.submodules:
+        last = _join(mlp.name, mlp.submodules["out"].name)
+        sites |= {MLP_POST: Site(last, is_input=True), MLP_OUT: Site(last, is_input=False)}
+    elif mlp is not None and mlp.name:  # a mixture of experts has no one last matrix
+        sites[MLP_OUT] = Site(mlp.name, is_input=False)
+    return sites
+
+
+def _window(config: Any, context: int) -> int:
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    if not layer_types <= {"full_attention", "sliding_attention"}:
+        return 0
+    return min(context, getattr(config, "sliding_window", None) or context)
+
+
+def _join(*names: str | None) -> str:
+    return ".".join(name for name in names if name)

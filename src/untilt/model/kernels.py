@@ -1,0 +1,72 @@
+"""Faster float32 kernels for the CPU. They agree with torch's defaults to rounding.
+
+torch sends float32 products to MKL, which runs at under half speed on AMD processors. oneDNN has no such penalty.
+This module imports torch at once, so import it late.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+
+from untilt.model.linear import is_plain, matrix
+from untilt.model.shadow import shadowed
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.weight = weight
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return linear(gradient.contiguous(), context.weight.T), None, None
+
+
+def linear(
+    inputs: Float[Tensor, "*batch input"],
+    weight: Float[Tensor, "output input"],
+    bias: Float[Tensor, "output"] | None = None,
+) -> Float[Tensor, "*batch output"]:
+    """`torch.nn.functional.linear`, for a weight and bias that need no gradient."""
+    if HAS_ONEDNN and inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32 and inputs.numel():
+        return _OneDnnLinear.apply(inputs, weight.detach(), None if bias is None else bias.detach())
+    return nn.functional.linear(inputs, weight, bias)
+
+
+@cache
+def _reuse_freed_memory() -> None:
+    """glibc hands large blocks back to the system at once, and faulting them in again costs a fifth of a pass."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        for parameter in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(parameter, 2**29)
+
+
+@contextmanager
+def fast_kernels(root: nn.Module) -> Iterator[None]:
+    _reuse_freed_memory()
+    with ExitStack() as stack:
+        for module in root.modules():
+            if "forward" in vars(module):
+                continue
+            if is_plain(module):
+                stand_in = partial(linear, weight=matrix(module), bias=module.bias)  # type: ignore[arg-type]
+                stack.enter_context(shadowed(module, "forward", stand_in))
+            elif type(module) is NewGELUActivation:  # the same formula, in one pass over memory instead of eight
+                stack.enter_context(shadowed(module, "forward", partial(nn.functional.gelu, approximate="tanh")))
+        yield

@@ -1,0 +1,30 @@
+"""The two ways in which transformers stores a matrix."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from untilt.deferred import torch, transformers
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+
+def is_plain(module: Any) -> bool:
+    """Whether the module is an ordinary matrix in memory: not quantised, adapted or offloaded."""
+    kinds = torch.nn.Linear, transformers.Conv1D
+    return type(module) in kinds and type(module.weight) is torch.nn.Parameter and not module.weight.is_meta
+
+
+def oriented(module: Any, stored: Tensor) -> Float[Tensor, "output input"]:
+    """GPT-2's `Conv1D` keeps the transpose. Orienting twice gives the stored layout back."""
+    return stored.T if isinstance(module, transformers.Conv1D) else stored
+
+
+def matrix(module: Any) -> Float[Tensor, "output input"]:
+    return oriented(module, module.weight)
+
+
+def in_features(module: Any) -> int:
+    return module.nx if isinstance(module, transformers.Conv1D) else module.in_features

@@ -1,0 +1,154 @@
+"""From a name, a folder or a loaded object to a `Model`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import StringConstraints
+
+from untilt.deferred import torch, transformers
+from untilt.errors import InputError, first_line
+from untilt.model.architecture import describe
+from untilt.model.model import Model, Outline
+from untilt.settings import Settings
+
+
+class Checkpoint(Settings):
+    """A model on the Hugging Face hub or in a folder."""
+
+    name: str
+    """A hub name or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is float32 on a CPU and the checkpoint's own type on an accelerator."""
+    device: Annotated[str, StringConstraints(pattern=r"^(auto|cpu|mps|(cuda|xpu)(:\d+)?)$")] = "auto"
+    """`auto` takes an accelerator if there is one."""
+
+    def outline(self, trust_remote_code: bool = False) -> Outline:
+        """Reads the config, and leaves the weights where they are."""
+        options = {"revision": self.revision, "trust_remote_code": trust_remote_code}
+        with self._explained():
+            config = transformers.AutoConfig.from_pretrained(self.name, **options)
+        self._device()
+        return Outline(self.name, describe(config, _class_name(config)), lambda: _processor(self.name, config, options))
+
+    def load(self, trust_remote_code: bool = False, outline: Outline | None = None) -> Model:
+        outline = outline or self.outline(trust_remote_code)
+        device = self._device()
+        dtype = "float32" if self.dtype == "auto" and device.type == "cpu" else self.dtype
+        loader = getattr(transformers, outline.architecture.name, transformers.AutoModelForCausalLM)
+        with self._explained(), quiet_transformers():
+            module, loading = loader.from_pretrained(
+                self.name,
+                revision=self.revision,
+                dtype=dtype,
+                device_map=None if device.type == "cpu" else device,
+                trust_remote_code=trust_remote_code,
+                output_loading_info=True,
+            )
+        if missing := sorted(loading["missing_keys"]):
+            raise InputError(f"The model '{self.name}' lacks {len(missing)} of its weights, such as {missing[0]}.")
+        return Model(outline, module)
+
+    def _device(self) -> torch.device:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if self.device == "auto":
+            return accelerator or torch.device("cpu")
+        device = torch.device(self.device)
+        present = (
+            accelerator and accelerator.type == device.type and (device.index or 0) < torch.accelerator.device_count()
+        )
+        if device.type != "cpu" and not present:
+            raise InputError(f"This machine has no device '{self.device}'. Leave `device` out to use what it has.")
+        return device
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        from safetensors import SafetensorError
+
+        try:
+            yield
+        except (OSError, ValueError, SafetensorError) as error:
+            if Path(self.name).is_dir() or not isinstance(error, OSError):
+                raise InputError(f"Cannot load the model '{self.name}': {first_line(error)}") from error
+            raise InputError(
+                f"Cannot load the model '{self.name}': it is not a folder, and the Hugging Face hub did not give it. "
+                f"Check the name, the connection and your access. ({first_line(error):.160})"
+            ) from error
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hides its bars for reading and writing weights and its table of unused ones. Downloads keep their bars."""
+    logging = transformers.utils.logging
+    verbosity = logging.get_verbosity()
+    earlier = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(earlier)
+
+
+def load(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False, **options: Any) -> Model:
+    """Opens a model for measuring and editing.
+
+    Args:
+        model: A hub name, a folder, or a loaded transformers model, which is used as it is.
+        tokenizer: A tokenizer or processor. By default, the one saved with the model.
+        trust_remote_code: Whether code that comes with the model may run.
+        options: `revision`, `dtype` and `device`, as in a recipe, for a model given by name.
+    """
+    if isinstance(model, str | os.PathLike):
+        spelt = {key: str(value).removeprefix("torch.") for key, value in options.items() if value is not None}
+        checkpoint = Checkpoint.parse({"name": os.fspath(model), **spelt})
+        outline = checkpoint.outline(trust_remote_code)
+        if tokenizer is not None:
+            outline.find_processor = lambda: tokenizer
+        return checkpoint.load(trust_remote_code, outline)
+    if options:
+        raise InputError(f"A loaded model is used as it is, so '{next(iter(options))}' cannot be set here.")
+    if isinstance(model, Model):
+        return model
+    if not isinstance(model, transformers.PreTrainedModel):
+        raise InputError(f"Expected a model's name or a transformers model, not a {type(model).__name__}.")
+
+    def find_processor() -> Any:
+        if tokenizer is not None:
+            return tokenizer
+        return _processor(model.name_or_path, model.config, {"trust_remote_code": trust_remote_code})
+
+    architecture = describe(model.config, type(model).__name__)
+    return Model(Outline(model.name_or_path or architecture.name, architecture, find_processor), model)
+
+
+def _class_name(config: Any) -> str:
+    """The language-model class for a checkpoint, which may have been saved from a class with other heads."""
+    names = transformers.models.auto.modeling_auto
+    tables = (
+        names.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        names.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+        names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    )
+    fitting = [table[config.model_type] for table in tables if config.model_type in table]
+    saved = config.architectures or [config.model_type]
+    return saved[0] if saved[0] in fitting or not fitting else fitting[0]
+
+
+def _processor(name: str, config: Any, options: dict[str, Any]) -> Any:
+    multimodal = config.get_text_config(decoder=True) is not config
+    try:
+        return (transformers.AutoProcessor if multimodal else transformers.AutoTokenizer).from_pretrained(
+            name, **options
+        )
+    except (OSError, ValueError, ImportError) as error:
+        raise InputError(
+            f"Cannot load a tokenizer for '{name}': {first_line(error):.160} "
+            "Save one beside the model, or pass it: untilt.load(model, tokenizer)."
+        ) from error

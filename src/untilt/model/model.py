@@ -1,0 +1,135 @@
+"""A Hugging Face model, untouched, with its hook points."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from einops import rearrange
+
+from untilt.deferred import torch
+from untilt.errors import InputError
+from untilt.model.architecture import Architecture, Z, point
+from untilt.model.layout import CallWatcher, Layout, current_layout
+from untilt.model.linear import in_features
+from untilt.model.shadow import shadowed
+from untilt.model.text import Text
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Hook = Callable[["Tensor", Layout], "Tensor | None"]
+"""Gets `[row, column, feature]`, or `[row, column, head, d_head]` at `hook_z`. May return a replacement."""
+Hooks = Mapping[str, Hook] | Iterable[tuple[str, Hook]]
+
+# Each `hooked` block is known by its watcher. These are global because one module may be loaded twice.
+_suspended: ContextVar[frozenset[CallWatcher]] = ContextVar("suspended", default=frozenset())
+_attached: set[CallWatcher] = set()
+
+
+class Outline:
+    """All that is known of a model before its weights load: enough to refuse bad input."""
+
+    def __init__(self, name: str, architecture: Architecture, find_processor: Callable[[], Any]) -> None:
+        self.name = name
+        self.architecture = architecture
+        self.find_processor = find_processor
+
+    @cached_property
+    def text(self) -> Text:
+        return Text(self.find_processor())
+
+    def check_length(self, length: int, where: str) -> None:
+        if length > self.architecture.context:
+            raise InputError(
+                f"{where}: the prompt has {length:,} tokens, but {self.name} reads at most "
+                f"{self.architecture.context:,}. Shorten or remove this example."
+            )
+
+
+class Model(Outline):
+    """What `untilt.load` returns. `module` is the user's own transformers model."""
+
+    def __init__(self, outline: Outline, module: Any) -> None:
+        super().__init__(outline.name, outline.architecture, lambda: outline.text.processor)
+        self.module = module
+        self.memo: dict[Any, Any] = {}
+        """Findings about the unedited model that are worth keeping, such as how it begins an answer."""
+        for name in self.architecture.points(Z):
+            self.module_at(name)
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r}, {self.architecture.n_layers} layers × {self.architecture.n_heads} heads)"
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.text.tokenizer
+
+    @property
+    def device(self) -> torch.device:
+        """Where inputs go. An offloaded module takes them from the CPU."""
+        device = self.module.get_input_embeddings().weight.device
+        return torch.device("cpu") if device.type == "meta" else device
+
+    @property
+    def head_shape(self) -> tuple[int, int, int]:
+        """Layers, heads, and the size of a head."""
+        layers, heads = self.architecture.n_layers, self.architecture.n_heads
+        return layers, heads, in_features(self.module_at(point(0, Z))) // heads
+
+    def module_at(self, name: str) -> Any:
+        try:
+            return self.module.get_submodule(self.architecture.site(name).path)
+        except AttributeError:
+            raise InputError(f"{self.architecture.name} is not supported: it lacks the hook point {name}.") from None
+
+    @contextmanager
+    def hooked(self, hooks: Hooks) -> Iterator[None]:
+        """Runs each hook at its point, in the runner's passes and in the user's own, until the block ends."""
+        watcher = CallWatcher()
+        with ExitStack() as stack:
+            _attached.add(watcher)
+            stack.callback(_attached.remove, watcher)
+            stack.enter_context(self.module.register_forward_pre_hook(watcher.before_forward, with_kwargs=True))
+            stack.enter_context(self.module.register_forward_hook(watcher.after_forward, always_call=True))
+            if hasattr(self.module, "generate"):
+                stack.enter_context(shadowed(self.module, "generate", watcher.around_generate(self.module.generate)))
+            for name, hook in hooks.items() if isinstance(hooks, Mapping) else hooks:
+                stack.enter_context(self._attach(name, self._adapt(name, hook, watcher)))
+            yield
+
+    @contextmanager
+    def unedited(self) -> Iterator[None]:
+        """Switches off the hooks, and so the edits, that are attached now. Later ones still run."""
+        token = _suspended.set(_suspended.get() | _attached)
+        try:
+            yield
+        finally:
+            _suspended.reset(token)
+
+    def _adapt(self, name: str, hook: Hook, watcher: CallWatcher) -> Callable[[Tensor], Tensor]:
+        def run(activation: Tensor) -> Tensor:
+            if watcher in _suspended.get():
+                return activation
+            layout = current_layout() or watcher.layout(activation)
+            if layout.position.device != activation.device:
+                layout = layout.map(lambda values: values.to(activation.device))
+            shaped = activation.reshape(*layout.position.shape, -1)  # OPT's MLP sees a flat list of tokens
+            if name.endswith(Z):
+                shaped = rearrange(shaped, "row column (head d) -> row column head d", head=self.architecture.n_heads)
+            changed = hook(shaped, layout)
+            return activation if changed is None else changed.to(activation.dtype).reshape(activation.shape)
+
+        return run
+
+    def _attach(self, name: str, change: Callable[[Tensor], Tensor]) -> Any:
+        def on_first(values: Any) -> Any:
+            return (change(values[0]), *values[1:]) if isinstance(values, tuple) else change(values)
+
+        module = self.module_at(name)
+        if self.architecture.site(name).is_input:
+            return module.register_forward_pre_hook(lambda _, inputs: on_first(inputs))
+        return module.register_forward_hook(lambda _, inputs, output: on_first(output))

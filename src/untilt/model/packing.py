@@ -1,0 +1,144 @@
+"""Lays prompts out in rows. Prompts that begin alike become a tree, whose trunk is computed once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from untilt.deferred import torch
+from untilt.model.layout import Layout
+from untilt.model.probes import Probe, Prompt
+from untilt.model.text import shared_length
+
+if TYPE_CHECKING:
+    from jaxtyping import Bool, Float, Int
+    from torch import Tensor
+
+# Two tokens are one node if all up to them is equal: the owner, then each token with its `answering` flag.
+Path = tuple[int, ...]
+
+WIDTH_STEP = 1.05
+
+
+@dataclass(frozen=True)
+class Batch:
+    indices: list[int]
+    """The examples' places among all the probes of the job."""
+    probes: list[Probe]
+    tokens: Int[Tensor, "row column"]
+    layout: Layout
+    sees: Bool[Tensor, "row column column"] | None
+    """Which columns each token attends to. None when a row is one prompt, and the model's own mask serves."""
+    slots: list[list[list[int]]]
+    """The flat index of every token, by example and prompt."""
+    read_slots: Int[Tensor, "read"]
+    read_tokens: Int[Tensor, "read"]
+    filled: Bool[Tensor, "example line cell"]
+    """The cells of the result table that have a read, in the order of the reads."""
+
+    def table(self, values: Float[Tensor, "*variant read"]) -> Float[Tensor, "*variant example line cell"]:
+        empty = values.new_full((*values.shape[:-1], *self.filled.shape), -torch.inf)
+        return empty.masked_scatter(self.filled.to(values.device), values)
+
+    def last_slots(self) -> list[int]:
+        """The flat index of each prompt's last token."""
+        return [prompt[-1] for example in self.slots for prompt in example]
+
+
+def pack(
+    indices: Sequence[int], probes: Sequence[Probe], *, even_width: int | None, isolate: bool, device: torch.device
+) -> Batch:
+    """Packs probes into one batch.
+
+    Args:
+        even_width: The row width at which attention costs as much as the rest of a layer. None forbids trees.
+        isolate: Whether examples are kept from sharing tokens, so that each can be changed on its own.
+    """
+    paths = [[_path(index * isolate, prompt) for prompt in probe.prompts] for index, probe in enumerate(probes)]
+    owners = {path: index for index in reversed(range(len(probes))) for path in paths[index]}
+    ordered = sorted(owners)
+    shared = [0, *(max(shared_length(*pair) - 1, 0) for pair in pairwise(ordered))]
+    lengths = [len(path) - 1 for path in ordered]
+    if even_width is None:
+        starts, width = list(range(len(ordered))), max(lengths)
+    else:
+        starts, width = _cheapest_rows(lengths, shared, even_width)
+    grid, slots_of = _fill(ordered, shared, owners, starts, width)
+    coded, position, example, subtree_end = torch.tensor(grid, device=device).view(4, len(starts), width)
+    source = torch.arange(coded.numel(), device=device).view_as(coded)
+    slots = [[slots_of[path] for path in example_paths] for example_paths in paths]
+    reads = [
+        (slots[index][read.prompt][read.position], read.token)
+        for index, probe in enumerate(probes)
+        for line in probe.reads
+        for read in line
+    ]
+    read_slots, read_tokens = torch.tensor(reads, dtype=torch.long, device=device).view(-1, 2).T
+    # In depth-first order a node's descendants follow it without a gap.
+    sees = (source[:, None, :] <= source[:, :, None]) & (source[:, :, None] < subtree_end[:, None, :])
+    layout = Layout(position, coded % 2 == 1, example, source, torch.zeros_like(source))
+    return Batch(
+        list(indices), list(probes), coded // 2, layout, sees if even_width else None,
+        slots, read_slots, read_tokens, _filled(probes).to(device),
+    )  # fmt: skip
+
+
+def distinct_tokens(probe: Probe) -> int:
+    """The size of a probe's own tree."""
+    ordered = sorted(prompt.tokens for prompt in probe.prompts)
+    return sum(map(len, ordered)) - sum(shared_length(*pair) for pair in pairwise(ordered))
+
+
+def _path(owner: int, prompt: Prompt) -> Path:
+    return owner, *(2 * token + (position >= prompt.answer_from) for position, token in enumerate(prompt.tokens))
+
+
+def _cheapest_rows(lengths: list[int], shared: list[int], even_width: int) -> tuple[list[int], int]:
+    """Wide rows share more and pad less, but attention grows with the square of the width."""
+    limits = [max(lengths)]
+    while limits[-1] < min(sum(lengths) - sum(shared), limits[0] * 4 + even_width):
+        limits.append(int(limits[-1] * WIDTH_STEP) + 1)
+    plans = (_rows_within(limit, lengths, shared) for limit in limits)
+    return min(plans, key=lambda plan: len(plan[0]) * plan[1] * (even_width + plan[1]))
+
+
+def _rows_within(limit: int, lengths: list[int], shared: list[int]) -> tuple[list[int], int]:
+    """The prompt that starts each row, and the widest row."""
+    starts, used, widest = [0], 0, 0
+    for index, (length, common) in enumerate(zip(lengths, shared, strict=True)):
+        used += length - common
+        if used > limit:
+            starts.append(index)
+            used = length
+        widest = max(widest, used)
+    return starts, widest
+
+
+def _fill(
+    ordered: list[Path], shared: list[int], owners: dict[Path, int], starts: list[int], width: int
+) -> tuple[list[list[int]], dict[Path, list[int]]]:
+    size = len(starts) * width
+    coded, position, example, subtree_end = [0] * size, [-1] * size, [0] * size, list(range(1, size + 1))
+    slots_of = {}
+    for row, (first, stop) in enumerate(pairwise([*starts, len(ordered)])):
+        slots: list[int] = []
+        free = row * width
+        for index in range(first, stop):
+            path, common = ordered[index], shared[index] if index > first else 0
+            fresh = slice(free, free + len(path) - 1 - common)
+            slots = slots_of[path] = [*slots[:common], *range(fresh.start, fresh.stop)]
+            coded[fresh], position[fresh] = path[1 + common :], range(common, len(slots))
+            example[fresh] = [owners[path]] * (fresh.stop - fresh.start)
+            free = fresh.stop
+            for slot in slots:
+                subtree_end[slot] = free
+    return [coded, position, example, subtree_end], slots_of
+
+
+def _filled(probes: Sequence[Probe]) -> Bool[Tensor, "example line cell"]:
+    lines = max(len(probe.reads) for probe in probes)
+    counts = [[len(line) for line in probe.reads] + [0] * (lines - len(probe.reads)) for probe in probes]
+    cells = max((count for example in counts for count in example), default=0)
+    return torch.arange(cells) < torch.tensor(counts, dtype=torch.long)[..., None]

@@ -1,0 +1,161 @@
+"""One pass of the model over one batch, computing no more than is read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from untilt.deferred import torch
+from untilt.errors import NumericalError
+from untilt.model.architecture import RESID_POST
+from untilt.model.layout import Layout, laid_out
+from untilt.model.linear import is_plain
+from untilt.model.model import Model
+from untilt.model.packing import Batch
+from untilt.model.shadow import shadowed
+
+if TYPE_CHECKING:
+    from jaxtyping import Bool, Float, Int
+    from torch import Tensor
+
+# So many rows of logits fit in a processor's cache while they are normalised.
+ROWS_NORMALISED_AT_ONCE = 32
+
+
+class _AllRead(Exception):
+    """Ends a pass after the last layer that anyone reads."""
+
+
+def log_probs(model: Model, batch: Batch, *, normalise: bool = True) -> Float[Tensor, "example line cell"]:
+    """The batch's reads. Without `normalise` they are raw logits, which spares the rest of the vocabulary."""
+    return batch.table(read_batch(model, batch, normalise=normalise))
+
+
+def read_batch(model: Model, batch: Batch, *, normalise: bool, cache: Any = None) -> Float[Tensor, "read"]:
+    inputs = model_inputs(model, batch.tokens, batch.layout, batch.sees, cache)
+    values = read(model, inputs, batch.layout, batch.read_slots, batch.read_tokens, normalise=normalise)
+    if not values.isfinite().all():
+        _name_the_fault(model, batch, values)
+    return values
+
+
+def read(
+    model: Model,
+    inputs: dict[str, Any],
+    layout: Layout,
+    slots: Int[Tensor, "read"],
+    tokens: Int[Tensor, "read"],
+    *,
+    normalise: bool,
+) -> Float[Tensor, "read"]:
+    places, place_of = slots.unique(return_inverse=True)
+    if not normalise and is_plain(model.module.get_submodule(model.architecture.unembed)):
+        candidates, candidate_of = tokens.unique(return_inverse=True)
+        return logits(model, inputs, layout, places, candidates)[place_of, candidate_of]
+    scores = logits(model, inputs, layout, places)
+    if not normalise:
+        return scores[place_of, tokens]
+    totals = torch.cat([rows.logsumexp(-1) for rows in scores.split(ROWS_NORMALISED_AT_ONCE)])
+    return scores[place_of, tokens] - totals[place_of]
+
+
+def distributions(model: Model, batch: Batch) -> Float[Tensor, "place vocabulary"]:
+    """Log-probabilities over the whole vocabulary, at each place that has a read, in the order of the slots."""
+    inputs = model_inputs(model, batch.tokens, batch.layout, batch.sees)
+    return logits(model, inputs, batch.layout, batch.read_slots.unique()).log_softmax(-1)
+
+
+def logits(
+    model: Model,
+    inputs: dict[str, Any],
+    layout: Layout,
+    places: Int[Tensor, "place"],
+    candidates: Int[Tensor, "candidate"] | None = None,
+) -> Float[Tensor, "place candidate"]:
+    """Narrows the unembedding from inside, so that whatever the model does to its logits afterwards still happens."""
+    unembed = model.module.get_submodule(model.architecture.unembed)
+
+    def gather(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
+        return arguments[0].flatten(0, -2)[places.to(arguments[0].device)][None]
+
+    with ExitStack() as stack:
+        stack.enter_context(unembed.register_forward_pre_hook(gather))
+        if candidates is not None:
+            weight, bias = (
+                None if whole is None else whole.detach()[candidates.to(whole.device)]
+                for whole in (unembed.weight, unembed.bias)
+            )
+            stack.enter_context(
+                shadowed(unembed, "forward", partial(torch.nn.functional.linear, weight=weight, bias=bias))
+            )
+        return _call(model, inputs, layout).logits[0].float().to(places.device)
+
+
+def activations(
+    model: Model, batch: Batch, points: Sequence[str], slots: list[int] | slice = slice(None)
+) -> dict[str, Float[Tensor, "slot ..."]]:
+    """The activations at `points`, for the tokens with these flat indices. Later layers are not run."""
+    found: dict[str, Tensor] = {}
+
+    def keep(name: str, activation: Tensor, _: Layout) -> None:
+        found[name] = activation.flatten(0, 1)[slots]
+        if len(found) == len(set(points)):
+            raise _AllRead
+
+    with model.hooked({name: partial(keep, name) for name in points}), suppress(_AllRead):
+        _call(model, model_inputs(model, batch.tokens, batch.layout, batch.sees), batch.layout)
+    return found
+
+
+def model_inputs(
+    model: Model,
+    tokens: Int[Tensor, "row column"],
+    layout: Layout,
+    sees: Bool[Tensor, "row column key"] | None,
+    cache: Any = None,
+) -> dict[str, Any]:
+    inputs: dict[str, Any] = {"input_ids": tokens}
+    if model.architecture.kind == "causal":
+        inputs |= {"use_cache": cache is not None, "past_key_values": cache}
+    if sees is None:
+        return inputs | {"attention_mask": (layout.position >= 0).long()}
+    # An additive mask suits the eager kernel and the fused one alike.
+    dtype = model.module.dtype
+    mask = torch.zeros_like(sees, dtype=dtype).masked_fill_(~sees, torch.finfo(dtype).min)
+    return inputs | {"attention_mask": mask[:, None], "position_ids": layout.position.clamp(min=0)}
+
+
+def _call(model: Model, inputs: dict[str, Any], layout: Layout) -> Any:
+    from untilt.model.kernels import fast_kernels
+
+    with frozen(model.module), fast_kernels(model.module), laid_out(layout):
+        return model.module(**inputs, return_dict=True)
+
+
+@contextmanager
+def frozen(root: Any) -> Iterator[None]:
+    """No dropout and no gradients for the weights, whatever state the user's model is in. Both are put back."""
+    training = [module for module in root.modules() if module.training]
+    learning = [weight for weight in root.parameters() if weight.requires_grad] if torch.is_grad_enabled() else []
+
+    def switch(on: bool) -> None:
+        for module in training:
+            module.training = on
+        for weight in learning:
+            weight.requires_grad_(on)
+
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(True)
+
+
+def _name_the_fault(model: Model, batch: Batch, values: Float[Tensor, "read"]) -> None:
+    example = int(batch.filled.nonzero()[~values.isfinite()][0, 0])
+    streams = activations(model, batch, model.architecture.points(RESID_POST))
+    source = next((name for name, stream in streams.items() if not stream.isfinite().all()), "the output layer")
+    advice = " Try dtype float32 or bfloat16." if model.module.dtype == torch.float16 else ""
+    raise NumericalError(f"{batch.probes[example].where}: the model's output is not finite, from {source} on.{advice}")

@@ -1,0 +1,42 @@
+"""What the runner is asked: prompts, and the token probabilities to read from them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from untilt.model.text import Tokens
+
+
+class Prompt(NamedTuple):
+    tokens: Tokens
+    answer_from: int
+    """The position of the last token that the user wrote. Steering acts from there on."""
+
+
+class Read(NamedTuple):
+    """The log-probability of `token` in the model's output at one position of one of the probe's prompts."""
+
+    prompt: int
+    position: int
+    token: int
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One example. Its reads form a ragged table, which comes back padded with minus infinity."""
+
+    prompts: tuple[Prompt, ...]
+    reads: tuple[tuple[Read, ...], ...] = ()
+    where: str = "An example"
+    """The example's place in its file, for messages."""
+
+    @property
+    def longest(self) -> int:
+        return max(len(prompt.tokens) for prompt in self.prompts)
+
+
+def continuation(tokens: Tokens, start: int, prompt: int = 0) -> tuple[Prompt, tuple[Read, ...]]:
+    """Reads `tokens[start:]` as a causal model would generate them. The final token need not be run."""
+    reads = tuple(Read(prompt, position - 1, tokens[position]) for position in range(start, len(tokens)))
+    return Prompt(tokens[:-1], answer_from=start - 1), reads

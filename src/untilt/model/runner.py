@@ -1,0 +1,154 @@
+"""Takes probes through the model in batches, sharing all the work that can be shared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, TypeVar
+
+from untilt.deferred import torch
+from untilt.errors import NumericalError
+from untilt.model.model import Model
+from untilt.model.packing import Batch, distinct_tokens, pack
+from untilt.model.passes import log_probs
+from untilt.model.probes import Probe, Prompt, Read
+from untilt.progress import progress
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+Result = TypeVar("Result")
+Numbered = list[tuple[int, Probe]]
+
+# Only so many probes are held and sorted at a time, so that memory does not grow with the job.
+SORTED_AT_ONCE = 512
+# In a tree, short prompts fill each other's gaps, so they are sorted by how they begin and not by length.
+SHORT_PROMPT = 32
+# Whole-vocabulary logits in one batch: 256 MB of float32.
+MAX_LOGITS = 2**26
+
+
+def token_budget(model: Model) -> int:
+    """A CPU is fastest while a layer's activations stay in its cache. An accelerator wants all it can get."""
+    return 1024 if model.device.type == "cpu" else 16384
+
+
+def each_batch(
+    model: Model,
+    probes: Iterable[Probe],
+    work: Callable[[Batch], Result],
+    *,
+    label: str | None = None,
+    total: int = 0,
+    isolate: bool = False,
+    budget: int | None = None,
+) -> Iterator[tuple[Batch, Result]]:
+    """Yields each batch with its result. `work` runs again on the halves of a batch that does not fit in memory."""
+    budget = budget or token_budget(model)
+    numbered = enumerate(probes)
+    with progress(label, total) as advance:
+        while window := list(islice(numbered, SORTED_AT_ONCE)):
+            for group in _batched(model, window, budget):
+                pending = [group]
+                while pending:
+                    group = pending.pop()
+                    batch = make_batch(model, group, isolate=isolate)
+                    try:
+                        result = work(batch)
+                    except torch.OutOfMemoryError:
+                        if len(group) == 1:
+                            raise
+                        pending += [group[len(group) // 2 :], group[: len(group) // 2]]
+                        budget = max(budget // 2, 1)
+                    else:
+                        yield batch, result
+                        advance(len(group))
+
+
+def make_batch(model: Model, group: Numbered, *, isolate: bool = False) -> Batch:
+    indices, probes = zip(*group, strict=True)
+    longest = max(probes, key=lambda probe: probe.longest)
+    model.check_length(longest.longest, longest.where)
+    trees = longest.longest <= model.architecture.window and takes_trees(model)
+    return pack(indices, probes, even_width=_even_width(model) if trees else None, isolate=isolate, device=model.device)
+
+
+def tabulate(
+    model: Model, probes: Iterable[Probe], *, normalise: bool = True, label: str | None = None, total: int = 0
+) -> Float[Tensor, "example line cell"]:
+    """All reads of all probes, in their order, on the CPU."""
+    with torch.no_grad():
+        work = each_batch(
+            model, probes, lambda batch: log_probs(model, batch, normalise=normalise), label=label, total=total
+        )
+        return collate((batch.indices, table) for batch, table in work)
+
+
+def collate(
+    pieces: Iterable[tuple[Sequence[int], Float[Tensor, "*variant example line cell"]]],
+) -> Float[Tensor, "*variant example line cell"]:
+    """Joins the tables of batches into one, in the order of the examples."""
+    kept = [(list(indices), table.cpu()) for indices, table in pieces]
+    lines, cells = (max(table.shape[axis] for _, table in kept) for axis in (-2, -1))
+    count = sum(len(indices) for indices, _ in kept)
+    whole = torch.full((*kept[0][1].shape[:-3], count, lines, cells), -torch.inf)
+    for indices, table in kept:
+        whole[..., indices, : table.shape[-2], : table.shape[-1]] = table
+    return whole
+
+
+def takes_trees(model: Model) -> bool:
+    """Whether the model obeys a mask and positions of our making. Its class must promise so, and a trial must agree."""
+    kernel = model.module.config.get_text_config(decoder=True)._attn_implementation
+    if ("trees", kernel) not in model.memo:
+        promised = model.module._supports_attention_backend and not model.module._is_stateful
+        suitable = model.architecture.kind == "causal" and kernel in ("sdpa", "eager")
+        model.memo["trees", kernel] = promised and suitable and _tree_matches_plain_rows(model)
+    return model.memo["trees", kernel]
+
+
+def _tree_matches_plain_rows(model: Model) -> bool:
+    prompts = Prompt((5, 6, 7, 8, 9), 4), Prompt((5, 6, 10, 11), 3)
+    probe = Probe(prompts, (tuple(Read(1, 3, token) for token in range(12)),))
+    with torch.no_grad(), model.unedited():
+        plain = log_probs(model, pack([0], [probe], even_width=None, isolate=False, device=model.device))
+        try:
+            tree = log_probs(model, pack([0], [probe], even_width=1000, isolate=False, device=model.device))
+        except (RuntimeError, ValueError, TypeError, IndexError, NumericalError):
+            return False
+    tolerance = max(1e-4, 4 * torch.finfo(model.module.dtype).eps)
+    return torch.allclose(tree, plain, rtol=tolerance, atol=tolerance)
+
+
+def _even_width(model: Model) -> int:
+    # By operations it is about six times the model's width, but attention kernels run four times slower than matrices.
+    return 3 * model.module.get_input_embeddings().weight.shape[-1] // 2
+
+
+def _batched(model: Model, window: Numbered, budget: int) -> Iterator[Numbered]:
+    """Probes of like length, as many at a time as the budgets for tokens and logits allow."""
+    max_places = MAX_LOGITS // model.module.get_input_embeddings().weight.shape[0] * max(budget // 2048, 1)
+    group: Numbered = []
+    tokens = places = 0
+    for index, probe in alike_together(model, window):
+        size = distinct_tokens(probe) if takes_trees(model) else len(set(probe.prompts)) * probe.longest
+        read_at = min(size, len({read[:2] for line in probe.reads for read in line}))
+        if group and (tokens + size > budget or places + read_at > max_places):
+            yield group
+            group, tokens, places = [], 0, 0
+        group.append((index, probe))
+        tokens, places = tokens + size, places + read_at
+    yield group
+
+
+def alike_together(model: Model, window: Numbered) -> Numbered:
+    """Sorts probes so that neighbours need little padding."""
+
+    def likeness(entry: tuple[int, Probe]) -> tuple[object, ...]:
+        probe = entry[1]
+        if not takes_trees(model):
+            return (probe.longest,)
+        return distinct_tokens(probe) if probe.longest > SHORT_PROMPT else 0, probe.prompts
+
+    return sorted(window, key=likeness)

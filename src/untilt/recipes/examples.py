@@ -1,0 +1,62 @@
+"""The `bias` section of a recipe, and the fit and test examples that it names."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from untilt.biases import BIASES
+from untilt.biases.bias import Bias
+from untilt.data.source import Source, SourceOrPath
+from untilt.errors import InputError
+from untilt.settings import Settings
+
+
+class BiasSection(Settings):
+    fit: SourceOrPath | None = None
+    """The examples that edits are fitted on. `edit measure` can do without."""
+    test: SourceOrPath | None = None
+    """The examples that every reported figure comes from. By default they are split off from `fit`."""
+    test_share: float = Field(0.3, gt=0, lt=1)
+    """How much is split off when there is no `test`."""
+
+    @model_validator(mode="after")
+    def _has_examples(self) -> Self:
+        if self.fit is None and self.test is None:
+            raise ValueError("the key 'fit' is missing.")
+        return self
+
+    @property
+    def bias_class(self) -> type[Bias]:
+        return next(bias for bias in BIASES if isinstance(self, bias.options_class))
+
+    def anchored(self, folder: Path) -> Self:
+        return self.model_copy(update={key: value.anchored(folder) for key, value in self if isinstance(value, Source)})
+
+    def read_test(self, seed: int) -> Bias:
+        return self._read(self.test).sample(self.test.limit, seed) if self.test else self.read_both(seed)[1]
+
+    def read_both(self, seed: int) -> tuple[Bias, Bias]:
+        """The fit and the test examples, with nothing in common."""
+        if self.fit is None:
+            raise InputError("bias: the key 'fit' is missing, so there is nothing to fit on.")
+        whole, limit = self._read(self.fit), self.fit.limit
+        if self.test is None:
+            enough = whole.sample(limit and math.ceil(limit / (1 - self.test_share)), seed)
+            fit, test = enough.split(self.test_share, seed)
+            test.notes.append(f"No test set was named, so {len(test):,} examples were held out from the others.")
+            return fit.sample(limit, seed), test
+        test = self.read_test(seed)
+        fit = whole.without(test)
+        if not fit.examples:
+            raise InputError("Every fit example is a test example too. Leave `test` out, and a part will be held out.")
+        if overlap := len(whole) - len(fit):
+            fit.notes.append(f"{overlap:,} fit examples are test examples too, and were not used for fitting.")
+        return fit.sample(limit, seed), test
+
+    def _read(self, source: Source) -> Bias:
+        options = {key: value for key, value in self if key not in BiasSection.model_fields}
+        return self.bias_class.read(**source.model_dump(exclude={"limit"}), **options)

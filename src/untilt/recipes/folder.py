@@ -1,0 +1,135 @@
+"""The run folder. It appears whole, or not at all."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from untilt.data.files import read_text
+from untilt.edits.edit import Edit
+from untilt.edits.export import Exported, check_destination
+from untilt.edits.folding import check_needs_no_hooks
+from untilt.errors import GuardError, InputError
+from untilt.model.generation import generate
+from untilt.model.model import Model
+from untilt.recipes.recipe import Recipe
+from untilt.report.drawable import Drawable
+from untilt.report.markdown import model_card
+from untilt.writing import check_writable, is_vacant, staged
+
+FORMAT_VERSION = 1
+FILES = {"recipe.yaml", "report.json", "report.html", "edit.safetensors"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run(Drawable):
+    """What a recipe came to."""
+
+    recipe: Recipe
+    report: dict[str, Any]
+    """The contents of `report.json`."""
+    edit: Edit | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return self.report
+
+    def check_guard(self) -> None:
+        guard = self.report.get("guard")
+        if guard and not guard["passed"]:
+            raise GuardError(
+                f"The guard failed: perplexity rose {guard['increase']:.1%}, and the limit is {guard['limit']:.1%}. "
+                "Use a weaker edit, or raise guard.max_perplexity_increase."
+            )
+
+    def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
+        target = Path(folder)
+        check_run_folder(target, force)
+        stamped = {"format_version": FORMAT_VERSION, "untilt": version("untilt"), **self.report}
+        with staged(target, replace=force) as unfinished:
+            unfinished.mkdir()
+            (unfinished / "recipe.yaml").write_text(self.recipe.to_yaml(), encoding="utf-8")
+            (unfinished / "report.json").write_text(json.dumps(stamped, indent=1, allow_nan=False), encoding="utf-8")
+            (unfinished / "report.html").write_text(self.to_html(), encoding="utf-8")
+            if self.edit is not None:
+                self.edit.save(unfinished)
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str]) -> Run:
+        path = Path(folder)
+        if not (path / "report.json").is_file():
+            raise InputError(f"{path} is not a run folder. `edit apply` writes one.")
+        try:
+            report = json.loads(read_text(path / "report.json"))
+            newer = report["format_version"] > FORMAT_VERSION
+        except (json.JSONDecodeError, KeyError, TypeError):
+            raise InputError(f"{path / 'report.json'} is damaged.") from None
+        if newer:
+            raise InputError(f"{path} was written by a newer untilt. Upgrade to open it.")
+        return cls(Recipe.read(path / "recipe.yaml"), report, Edit.load(path) if "after" in report else None)
+
+    def check_export(self, folder: str | os.PathLike[str], *, ignore_guard: bool = False) -> None:
+        """Refuses what can be refused without loading the model."""
+        if not self._edit().changes:
+            raise InputError("This run made no edit, so there is nothing to export.")
+        if not ignore_guard:
+            self.check_guard()
+        check_needs_no_hooks(self._edit().changes)
+        check_destination(Path(folder))
+
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        model: Any = None,
+        *,
+        any_weights: bool = False,
+        ignore_guard: bool = False,
+    ) -> Exported:
+        """Writes the edited model as an ordinary checkpoint, with a model card."""
+        self.check_export(folder, ignore_guard=ignore_guard)
+        card = model_card(self.report, self.recipe.model_dump(mode="json"))
+        return self._edit().export(model or self.load_model(), folder, any_weights=any_weights, card=card)
+
+    def generate(
+        self, prompt: str, model: Any = None, *, max_new_tokens: int = 40, chat: bool = True, any_weights: bool = False
+    ) -> tuple[str, str]:
+        """The model's greedy reply before and after the edit."""
+        if not prompt.strip():
+            raise InputError("The prompt is empty.")
+        with self._edit().applied(model or self.load_model(), any_weights=any_weights) as edited:
+            chat = chat and edited.text.is_chat
+            tokens = edited.text.encode([edited.text.chat(prompt) if chat else prompt], bare=chat)
+            with edited.unedited():
+                [before] = generate(edited, tokens, max_new_tokens)
+            return before, generate(edited, tokens, max_new_tokens)[0]
+
+    def load_model(self, name: str | None = None, trust_remote_code: bool = False) -> Model:
+        """The recipe's model, or a copy of it that now lies under `name`."""
+        moved = {"name": name, "revision": None} if name else {}
+        # The run may have been made on a machine with other devices.
+        return self.recipe.model.model_copy(update={"device": "auto", **moved}).load(trust_remote_code)
+
+    def _edit(self) -> Edit:
+        if self.edit is None:
+            raise InputError("This run only measured. `edit apply` makes an edit.")
+        return self.edit
+
+
+def check_run_folder(folder: Path, force: bool) -> None:
+    if not is_vacant(folder):
+        if not folder.is_dir() or {entry.name for entry in folder.iterdir()} - FILES:
+            raise InputError(
+                f"{folder} holds files that no run wrote, so it will not be replaced. Choose another --out."
+            )
+        if not force:
+            raise InputError(f"{folder} holds a run already. Choose another --out, or replace it with --force.")
+    check_writable(folder)
+
+
+def fresh_run_folder(name: str) -> Path:
+    candidates = (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
+    return next(folder for folder in candidates if not folder.exists())

@@ -1,0 +1,98 @@
+"""Carries out a recipe: everything that can be refused is refused first, and only then do the weights load."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from untilt.biases.bias import Bias
+from untilt.edits.edit import Edit
+from untilt.errors import InputError
+from untilt.model.model import Model
+from untilt.recipes.folder import Run, check_run_folder
+from untilt.recipes.recipe import Recipe
+from untilt.verify.measure import compare, measure
+
+RecipeLike = Recipe | dict[str, Any] | str | os.PathLike[str]
+Folder = str | os.PathLike[str] | None
+
+
+def measure_recipe(
+    recipe: RecipeLike, out: Folder = None, *, force: bool = False, trust_remote_code: bool = False
+) -> Run:
+    """`edit measure`: scores the unedited model on the recipe's test examples."""
+    plan, started = _begin(recipe, out, force)
+    test = plan.bias.read_test(plan.seed)
+    model = _load(plan, test, None, trust_remote_code)
+    report = measure(model, test, guard=plan.guard).to_json()
+    return _finish(Run(plan, report | _circumstances(model, started)), out, force)
+
+
+def apply_recipe(
+    recipe: RecipeLike, out: Folder = None, *, force: bool = False, trust_remote_code: bool = False
+) -> Run:
+    """`edit apply`: fits the recipe's edits and compares the model before and after on its test examples.
+
+    Args:
+        recipe: A `Recipe`, a dictionary shaped like one, or the path of a YAML file.
+        out: The run folder to write, if any.
+        force: Whether an earlier run in `out` may be replaced.
+    """
+    plan, started = _begin(recipe, out, force)
+    if not plan.edits:
+        raise InputError("The recipe has no `edits`. Add one, or use `edit measure`.")
+    fit, test = plan.bias.read_both(plan.seed)
+    model = _load(plan, test, fit, trust_remote_code)
+    before, edit = measure(model, test, guard=plan.guard), Edit.of(model, [])
+    with ExitStack() as applied:
+        for method in plan.edits:
+            step = method.fit(model, fit, guard=plan.guard, seed=plan.seed)
+            applied.enter_context(step.applied(model))
+            edit += step
+        after = measure(model, test, guard=plan.guard) if edit.changes else before
+    report = compare(before, after).to_json()
+    report["bias"]["fit"] = len(fit)
+    report["notes"] = list(
+        dict.fromkeys([*report["notes"], *(f"Fit: {note}" for note in fit.notes if note not in test.notes)])
+    )
+    limit, increase = plan.guard.max_perplexity_increase, after["perplexity"] / before["perplexity"] - 1
+    report["guard"] = {"limit": limit, "increase": increase, "passed": limit is None or increase <= limit}
+    report["steps"] = list(edit.steps)
+    return _finish(Run(plan, report | _circumstances(model, started), edit), out, force)
+
+
+def _begin(recipe: RecipeLike, out: Folder, force: bool) -> tuple[Recipe, float]:
+    plan = Recipe.read(recipe) if isinstance(recipe, str | os.PathLike) else Recipe.parse(recipe).anchored(Path())
+    if out is not None:
+        check_run_folder(Path(out), force)
+    plan.guard.check()
+    return plan, time.monotonic()
+
+
+def _load(recipe: Recipe, test: Bias, fit: Bias | None, trust_remote_code: bool) -> Model:
+    outline = recipe.model.outline(trust_remote_code)
+    test.check(outline)
+    if fit is not None:
+        fit.check(outline)
+        for method in recipe.edits:
+            method.check(outline, fit)
+    return recipe.model.load(trust_remote_code, outline)
+
+
+def _circumstances(model: Model, started: float) -> dict[str, Any]:
+    described = {
+        "name": model.name,
+        "architecture": model.architecture.name,
+        "dtype": str(model.module.dtype).removeprefix("torch."),
+        "device": str(model.device),
+    }
+    return {"model": described, "seconds": round(time.monotonic() - started, 1)}
+
+
+def _finish(run: Run, out: Folder, force: bool) -> Run:
+    if out is not None:
+        run.save(out, force=force)
+    return run

@@ -1,0 +1,100 @@
+"""The report's figures."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from plotly import graph_objects as go
+
+from untilt.report.wording import Report
+
+BEFORE, AFTER = "#9aa5b1", "#1565c0"
+
+
+class Chart(NamedTuple):
+    title: str
+    caption: str
+    figure: go.Figure
+
+
+def charts(report: Report) -> Iterator[Chart]:
+    details = report["details"]
+    if "accuracy_by_position" in details["before"]:
+        caption = "An unbiased model is equally good wherever the right answer stands."
+        yield Chart(
+            "Accuracy by position of the right answer",
+            caption,
+            _bars(details, "accuracy_by_position", "% right", ".0f"),
+        )
+    if "picks_by_position" in details["before"]:
+        caption = "Every option stands in every position once, so an unbiased model picks them all equally often."
+        yield Chart(
+            "Which position the model picks", caption, _bars(details, "picks_by_position", "share of answers", ".0%")
+        )
+    for step in report.get("steps", ()):
+        if "search" in step:
+            yield _search(step["settings"]["method"], step["search"])
+
+
+def canvas(x: str, y: str, *traces: Any, height: int = 320) -> go.Figure:
+    layout = {
+        "height": height,
+        "margin": {"l": 60, "r": 20, "t": 30, "b": 50},
+        "font": {"family": "system-ui, sans-serif"},
+        "xaxis": {"title": {"text": x}, "automargin": True},
+        "yaxis": {"title": {"text": y}, "automargin": True, "gridcolor": "#e8ebef"},
+        "legend": {"orientation": "h", "y": 1.02, "yanchor": "bottom"},
+        "template": "none",
+    }
+    return go.Figure(traces, layout)
+
+
+def label(text: str) -> str:
+    """plotly reads tags in labels, and a user's text must stay text."""
+    return html.escape(text, quote=False)
+
+
+def _bars(details: dict[str, Any], key: str, unit: str, digits: str) -> go.Figure:
+    bars = [
+        go.Bar(
+            x=list(range(1, len(found[key]) + 1)),
+            y=found[key],
+            name=when,
+            marker_color=colour,
+            texttemplate=f"%{{y:{digits}}}",
+        )
+        for (when, found), colour in zip(details.items(), (BEFORE, AFTER), strict=False)
+    ]
+    return canvas("position", unit, *bars).update_xaxes(dtick=1).update_yaxes(tickformat=digits)
+
+
+def _search(method: str, search: dict[str, Any]) -> Chart:
+    heat = go.Heatmap(
+        x=[f"{alpha:g}" for alpha in search["alpha"]],
+        y=[f"{count:g}" for count in search["top_k"]],
+        z=search["values"],
+        zmid=search["unedited"],
+        colorscale="RdBu",
+        texttemplate="%{z:.3~g}",
+        hovertemplate=f"α = %{{x}}, K = %{{y}}: {search['metric']} %{{z:.3f}}<extra></extra>",
+    )
+    figure = (
+        canvas("strength α", "heads steered, K", heat, height=420)
+        .update_xaxes(type="category")
+        .update_yaxes(type="category")
+    )
+    for alpha, count in filter(None, [search["chosen"], *search["refused"]]):
+        column, row = search["alpha"].index(alpha), search["top_k"].index(count)
+        line = (
+            {"color": "black", "width": 1, "dash": "dot"}
+            if (alpha, count) in map(tuple, search["refused"])
+            else {"color": "black", "width": 3}
+        )
+        figure.add_shape(type="rect", x0=column - 0.47, x1=column + 0.47, y0=row - 0.47, y1=row + 0.47, line=line)
+    caption = (
+        f"{search['metric'].capitalize()} on questions held out from fitting. Blue is above the unedited model's "
+        f"{search['unedited']:.3g}. The chosen setting has a bold frame, and better ones that broke the guard a dotted one."
+    )
+    return Chart(f"The search of {method}", caption, figure)

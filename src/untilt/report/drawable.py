@@ -1,0 +1,36 @@
+"""Lets a result show itself in a terminal, in a notebook and as a page."""
+
+from __future__ import annotations
+
+import html
+import io
+from abc import ABC, abstractmethod
+
+from rich.console import Console
+
+from untilt.report import terminal
+from untilt.report.wording import Report
+
+
+class Drawable(ABC):
+    @abstractmethod
+    def to_json(self) -> Report:
+        """The result in the layout of `report.json`."""
+
+    def to_html(self) -> str:
+        """One page that needs nothing else, not even a connection."""
+        from untilt.report.page import render
+
+        return render(self.to_json(), offline=True)
+
+    def _repr_html_(self) -> str:
+        from untilt.report.page import render
+
+        # In a frame, the page's styles and the notebook's leave each other alone.
+        page = html.escape(render(self.to_json(), offline=False))
+        return f'<iframe srcdoc="{page}" style="width: 100%; height: 640px; border: 0"></iframe>'
+
+    def __repr__(self) -> str:
+        text = io.StringIO()
+        terminal.show(self.to_json(), Console(file=text, width=100, force_jupyter=False, color_system=None))
+        return text.getvalue().rstrip()

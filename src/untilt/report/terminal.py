@@ -1,0 +1,47 @@
+"""The report in a terminal."""
+
+from __future__ import annotations
+
+import re
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from untilt.report.wording import Report, Table, alternatives, results, verdict
+
+COLOURS = {
+    "better": "green",
+    "within the guard": "green",
+    "worse": "red",
+    "past the guard": "red",
+    "no change shown": "dim",
+}
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text that the terminal shows as it is: no markup, and no escape codes from a user's file."""
+    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: ascii(code[0])[1:-1], text), style)
+
+
+def show(report: Report, console: Console) -> None:
+    console.print(plain(verdict(report), "bold"))
+    for table in (results(report), alternatives(report)):
+        if table is not None:
+            console.print(_drawn(table))
+    for step in report.get("steps", ()):
+        console.print(plain(f"{step['settings']['method']}: {step['summary']}"))
+    for note in report["notes"]:
+        console.print(plain(note, "dim"))
+    for warning in report["warnings"]:
+        console.print(plain(f"Warning: {warning}", "yellow"))
+
+
+def _drawn(table: Table) -> RichTable:
+    drawn = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
+    for title in table.header:
+        drawn.add_column(plain(title), justify="right" if title else "left", overflow="fold")
+    for row in table.rows:
+        drawn.add_row(*(plain(cell, COLOURS.get(cell, "")) for cell in row))
+    return drawn

@@ -1,0 +1,89 @@
+"""What a report says, whichever form it takes. Reports are made from the JSON of `report.json` alone."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+Report = dict[str, Any]
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+
+
+def figure(report: Report, key: str, value: float, sign: str = "") -> str:
+    return f"{value:{sign}.{report['metrics'][key]['decimals']}f}"
+
+
+def outcome(report: Report, key: str) -> str:
+    low, high = report["intervals"]["change"][key]
+    if low <= 0 <= high:
+        return "no change shown"
+    ideal, before, after = report["metrics"][key]["ideal"], report["before"][key], report["after"][key]
+    if isinstance(ideal, str):
+        return "better" if (after > before) == (ideal == "high") else "worse"
+    return "better" if abs(after - ideal) < abs(before - ideal) else "worse"
+
+
+def results(report: Report) -> Table:
+    def span(key: str, which: str, sign: str = "") -> str:
+        return " to ".join(figure(report, key, end, sign) for end in report["intervals"][which][key])
+
+    before = report["before"]
+    if "after" not in report:
+        rows = [[key, figure(report, key, value), span(key, "before")] for key, value in before.items()]
+        return Table(["", "value", "95% interval"], rows)
+    rows = []
+    for key, after in report["after"].items():
+        verdict = outcome(report, key)
+        if key == "perplexity" and (guard := report.get("guard")) and guard["limit"] is not None:
+            verdict = "within the guard" if guard["passed"] else "past the guard"
+        values = (
+            figure(report, key, before[key]),
+            figure(report, key, after),
+            figure(report, key, after - before[key], "+"),
+        )
+        rows.append([key, *values, span(key, "change", "+"), verdict])
+    return Table(["", "before", "after", "change", "95% interval", ""], rows)
+
+
+def alternatives(report: Report) -> Table | None:
+    """The edit beside the remedies that leave the model alone."""
+    if not report["baselines"]:
+        return None
+    keys = list(next(iter(report["baselines"].values())))
+    named = {"Unedited": report["before"], **report["baselines"], "This edit": report.get("after")}
+    return Table(
+        ["", *keys], [[name, *(figure(report, key, row[key]) for key in keys)] for name, row in named.items() if row]
+    )
+
+
+def verdict(report: Report) -> str:
+    key, count = report["bias"]["headline"], report["bias"]["test"]
+    before = figure(report, key, report["before"][key])
+    if "after" not in report:
+        return f"On {count:,} examples, {key} is {before} ({report['metrics'][key]['meaning']})."
+    moved = f"{key} went from {before} to {figure(report, key, report['after'][key])} on {count:,} held-out examples"
+    sentences = [
+        {
+            "better": f"The edit reduced the bias: {moved}.",
+            "worse": f"The edit made the bias worse: {moved}.",
+            "no change shown": f"No change in the bias was shown: {moved}, which chance could explain.",
+        }[outcome(report, key)]
+    ]
+    others = [other for other in report["after"] if other not in (key, "perplexity")]
+    if worse := [other for other in others if outcome(report, other) == "worse" and _visibly(report, other)]:
+        sentences.append(f"It came at a cost in {' and '.join(worse)}.")
+    if guard := report.get("guard"):
+        limit = (
+            ""
+            if guard["limit"] is None
+            else f", {'within' if guard['passed'] else 'PAST'} the limit of {guard['limit']:.1%}"
+        )
+        sentences.append(f"Perplexity on general text changed by {guard['increase']:+.1%}{limit}.")
+    return " ".join(sentences)
+
+
+def _visibly(report: Report, key: str) -> bool:
+    return abs(report["after"][key] - report["before"][key]) >= 0.01 * abs(report["before"][key])

@@ -1,0 +1,38 @@
+"""Bootstrap intervals. A resample is a row of weights, so that all are computed at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from untilt.deferred import torch
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+Key = TypeVar("Key")
+
+RESAMPLES = 1000
+MAX_WEIGHTS = 2**22
+
+
+def resampled(
+    figures: Callable[[Float[Tensor, "resample example"]], dict[Key, Tensor]], count: int
+) -> dict[Key, Tensor]:
+    """Each figure on the data as it is, in row 0, and then on each resample.
+
+    The draws depend only on `count`, so subtracting two results for the same examples gives a paired bootstrap.
+    """
+    generator = torch.Generator().manual_seed(0)
+    parts = [figures(torch.ones(1, count, dtype=torch.float64))]
+    for rows in torch.arange(RESAMPLES).split(max(MAX_WEIGHTS // count, 1)):
+        drawn = torch.randint(count, (len(rows), count), generator=generator)
+        weights = torch.zeros(drawn.shape, dtype=torch.float64)
+        parts.append(figures(weights.scatter_add_(1, drawn, torch.ones_like(weights))))
+    return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+
+
+def interval(draws: Float[Tensor, "resample ..."]) -> Float[Tensor, "2 ..."]:
+    """The central 95%. A resample that happens to miss a whole group has no figure, and is passed over."""
+    return draws[1:].nanquantile(draws.new_tensor([0.025, 0.975]), dim=0)

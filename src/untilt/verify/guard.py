@@ -1,0 +1,158 @@
+"""The guard: general text, and how much an edit may raise perplexity on it."""
+
+from __future__ import annotations
+
+import math
+import random
+import textwrap
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import chain
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from untilt.data.rows import read_rows
+from untilt.data.source import Source, SourceOrPath
+from untilt.deferred import torch
+from untilt.errors import InputError
+from untilt.model.model import Model, Outline
+from untilt.model.probes import Probe, Prompt, Read, continuation
+from untilt.model.runner import tabulate
+from untilt.model.text import Tokens
+from untilt.settings import Settings
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+Part = Literal["fit", "tune", "check"]
+# Methods learn from the first part and test their candidates on the second. Only the third is reported.
+PARTS: dict[Part, tuple[float, float]] = {"fit": (0, 0.5), "tune": (0.5, 0.7), "check": (0.7, 1)}
+PASSAGE_CHARACTERS = 600
+PASSAGE_TOKENS = 256
+MIN_PASSAGES = 5
+# A masked model is scored on every token, with one in so many hidden in each pass.
+MASK_STRIDE = 8
+# How many standard errors a candidate must stay under the limit, so that it passes on the unseen part too.
+MARGIN = 1.5
+
+
+class Guard(Settings):
+    """A limit on the damage that an edit may do."""
+
+    text: SourceOrPath = Source(path="bundled:general.txt")
+    """General text: a text file, or any source with a `text` column."""
+    max_perplexity_increase: Annotated[float, Field(ge=0)] | None = 0.02
+    """As a fraction. With null, perplexity is reported but not limited."""
+    tokens: int = Field(8192, ge=64)
+    """At most this many tokens are used for the reported perplexity, and half as many for tuning."""
+
+    def check(self) -> None:
+        _passages(self.text)
+
+    def windows(self, model: Outline, part: Part, budget: int) -> list[Tokens]:
+        """Tokenised passages of one part, in a fixed random order, up to about `budget` tokens."""
+        passages = _passages(self.text)
+        start, stop = (round(share * len(passages)) for share in PARTS[part])
+        before, after = model.text.markers
+        after = after if model.architecture.kind == "masked" else ()
+        size = min(PASSAGE_TOKENS, model.architecture.context) - len(before) - len(after)
+        windows: list[Tokens] = []
+        for passage in random.Random(0).sample(passages[start:stop], stop - start):
+            [tokens] = model.text.encode([passage], bare=True)
+            for offset in range(0, len(tokens) - 2, size):
+                windows.append((*before, *tokens[offset : offset + size], *after))
+                budget -= len(windows[-1])
+                if budget <= 0:
+                    return windows
+        return windows
+
+    def probes(self, model: Outline, part: Part, budget: int | None = None) -> list[Probe]:
+        budget = budget or (self.tokens if part == "check" else self.tokens // 2)
+        if model.architecture.kind == "masked":
+            return [_masked_probe(model, window) for window in self.windows(model, part, budget // 2)]
+        # The first position is the attention sink. Some models lose 20 nats there, which would drown all the rest.
+        scored = (continuation(window, start=1 if part == "fit" else 2) for window in self.windows(model, part, budget))
+        return [Probe((prompt,), (reads,), "The guard's text") for prompt, reads in scored]
+
+    def allows(self, model: Model) -> bool:
+        """Whether the model, as it is edited now, stays safely within the limit on the tuning text."""
+        if self.max_perplexity_increase is None:
+            return True
+        limit = math.log1p(self.max_perplexity_increase)
+        for rise, error in self._rises(model):
+            if rise - 3 * error > limit:  # hopeless already, so spare the rest of the text
+                return False
+        return rise + MARGIN * error <= limit
+
+    def increase(self, model: Model) -> float:
+        """The rise in perplexity over the unedited model on the tuning text, as a fraction."""
+        *_, (rise, _) = self._rises(model)
+        return math.expm1(rise)
+
+    def _rises(self, model: Model) -> Iterator[tuple[float, float]]:
+        """The mean rise in loss and its standard error, after a first taste of the text and after all of it."""
+        key = ("guard", self.text.model_dump_json(), self.tokens)
+        if key not in model.memo:
+            probes = self.probes(model, "tune")
+            with model.unedited():
+                model.memo[key] = [(some, _token_losses(model, some)) for some in (probes[:2], probes[2:]) if some]
+        rises = torch.empty(0)
+        for probes, unedited in model.memo[key]:
+            rises = torch.cat([rises, _token_losses(model, probes) - unedited])
+            yield float(rises.mean()), float(rises.std() / len(rises) ** 0.5)
+
+
+def perplexity(table: Float[Tensor, "passage line cell"], weights: Float[Tensor, "resample passage"]) -> Tensor:
+    losses, counts = -table.nan_to_num(neginf=0).double().sum((1, 2)), table.isfinite().double().sum((1, 2))
+    return ((weights @ losses) / (weights @ counts)).exp()
+
+
+def _token_losses(model: Model, probes: list[Probe]) -> Float[Tensor, "token"]:
+    table = tabulate(model, probes)
+    return -table[table.isfinite()]
+
+
+def _masked_probe(model: Outline, window: Tokens) -> Probe:
+    before, after = model.text.markers
+    inner = range(len(before), len(window) - len(after))
+    prompts, reads = [], []
+    for offset in range(min(MASK_STRIDE, len(inner))):
+        hidden = inner[offset::MASK_STRIDE]
+        tokens = tuple(model.tokenizer.mask_token_id if at in hidden else token for at, token in enumerate(window))
+        prompts.append(Prompt(tokens, 0))
+        reads.append([Read(offset, at, window[at]) for at in hidden])
+    return Probe(tuple(prompts), (tuple(chain(*reads)),), "The guard's text")
+
+
+def _passages(source: Source) -> list[str]:
+    path = source.local()
+    return _read_passages(source.model_dump_json(), path and path.stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=2)
+def _read_passages(described: str, _version: int | None) -> list[str]:
+    """Lines are joined until they are long enough to give the model some context, and cut if they run to pages."""
+    source = Source.model_validate_json(described)
+    passages = [""]
+    for row in read_rows(source, ["text"], ["text"], [])[: source.limit]:
+        text = row.text(row.require("text", ["text"]))
+        for piece in textwrap.wrap(text, 3 * PASSAGE_CHARACTERS) if len(text) > 6 * PASSAGE_CHARACTERS else [text]:
+            if len(passages[-1]) >= PASSAGE_CHARACTERS:
+                passages.append("")
+            passages[-1] = f"{passages[-1]}\n{piece}".strip()
+    if len(passages) < MIN_PASSAGES:
+        raise InputError(
+            f"The guard's text, {source.path}, is too short. It needs {MIN_PASSAGES * PASSAGE_CHARACTERS:,} characters or more."
+        )
+    return passages
+
+
+def _from_switch(given: Any) -> Any:
+    if given is None or given is True:
+        return {}
+    return {"max_perplexity_increase": None} if given is False else given
+
+
+GuardOrSwitch = Annotated[Guard, BeforeValidator(_from_switch, json_schema_input_type=Guard | bool | None)]

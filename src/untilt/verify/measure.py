@@ -1,0 +1,125 @@
+"""A bias's figures with their intervals, and the paired comparison of two sets of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from untilt.biases.bias import Bias, Metric
+from untilt.deferred import pandas, torch
+from untilt.errors import InputError, NumericalError
+from untilt.model.loading import load
+from untilt.model.runner import tabulate
+from untilt.report.drawable import Drawable
+from untilt.verify.bootstrap import interval, resampled
+from untilt.verify.guard import Guard, perplexity
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+PERPLEXITY = Metric("on general text; a rise is damage", "low", 2)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Measurement(Drawable, Mapping[str, float]):
+    """Figures by name, as in `result["agreement"]`."""
+
+    bias: Bias
+    table: Float[Tensor, "example line cell"]
+    draws: dict[str, Float[Tensor, "resample"]]
+    details: dict[str, Any]
+
+    def __getitem__(self, key: str) -> float:
+        return float(self.draws[key][0])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.draws)
+
+    def __len__(self) -> int:
+        return len(self.draws)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return dict(self)
+
+    def interval(self, key: str) -> tuple[float, float]:
+        """The 95% bootstrap interval."""
+        low, high = interval(self.draws[key]).tolist()
+        return low, high
+
+    def to_frame(self) -> pandas.DataFrame:
+        rows = {key: (value, *self.interval(key)) for key, value in self.items()}
+        return pandas.DataFrame.from_dict(rows, orient="index", columns=["value", "low", "high"])
+
+    def to_json(self) -> dict[str, Any]:
+        details = dict(self.details)
+        ones = torch.ones(1, len(self.bias), dtype=torch.float64)
+        baselines = {
+            name: {key: float(value) for key, value in self.bias.metrics(table, ones).items() if key != "answer_mass"}
+            for name, table in self.bias.baselines(self.table).items()
+        }
+        return {
+            "bias": {"kind": self.bias.kind(), "headline": self.bias.headline, "test": len(self.bias)},
+            "metrics": {
+                key: (PERPLEXITY if key == "perplexity" else self.bias.describe_metric(key))._asdict() for key in self
+            },
+            "before": dict(self),
+            "intervals": {"before": {key: self.interval(key) for key in self}},
+            "baselines": baselines,
+            "warnings": details.pop("warnings", []),
+            "notes": list(self.bias.notes),
+            "details": {"before": details},
+        }
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(Drawable):
+    before: Measurement
+    after: Measurement
+
+    def change(self, key: str) -> tuple[float, float, float]:
+        """After minus before, and the ends of its paired 95% interval."""
+        draws = self.after.draws[key] - self.before.draws[key]
+        low, high = interval(draws).tolist()
+        return float(draws[0]), low, high
+
+    def to_frame(self) -> pandas.DataFrame:
+        rows = {key: (self.before[key], self.after[key], *self.change(key)) for key in self.before}
+        return pandas.DataFrame.from_dict(rows, orient="index", columns=["before", "after", "change", "low", "high"])
+
+    def to_json(self) -> dict[str, Any]:
+        report, details = self.before.to_json(), dict(self.after.details)
+        report["after"] = dict(self.after)
+        report["intervals"]["after"] = {key: self.after.interval(key) for key in self.after}
+        report["intervals"]["change"] = {key: self.change(key)[1:] for key in self.after}
+        warnings = details.pop("warnings", [])
+        report["warnings"] = report["warnings"] or [f"After the edit: {warning}" for warning in warnings]
+        report["details"]["after"] = details
+        return report
+
+
+def measure(model: Any, bias: Bias, *, guard: Guard | None = None) -> Measurement:
+    """Scores the model, with whatever edits are applied to it. With a guard, perplexity on its text is added."""
+    target = load(model)
+    bias.check(target)
+    table = bias.table(target, "Measuring")
+    draws = resampled(partial(bias.metrics, table), len(bias))
+    if guard is not None:
+        probes = guard.probes(target, "check")
+        text = tabulate(target, probes, label="Reading general text", total=len(probes))
+        draws |= resampled(lambda weights: {"perplexity": perplexity(text, weights)}, len(probes))
+    for key, values in draws.items():
+        if not math.isfinite(values[0]):
+            raise NumericalError(f"The figure '{key}' is not finite.")
+    return Measurement(bias, table, draws, bias.details(target, table))
+
+
+def compare(before: Measurement, after: Measurement) -> Comparison:
+    """Pairs two measurements of the same examples, so that each change gets an interval."""
+    if before.bias.examples != after.bias.examples or before.keys() != after.keys():
+        raise InputError("Only measurements of the same examples, with the same guard, can be compared.")
+    return Comparison(before, after)

@@ -1,0 +1,173 @@
+"""Each shortcut of the runner against the plain pass."""
+
+import random
+
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import untilt
+from untilt.model import kernels, runner
+from untilt.model.architecture import MLP_OUT, RESID_POST, Z, point
+from untilt.model.passes import activations, log_probs
+from untilt.model.probes import Probe, Prompt, Read
+from untilt.model.replay import Replay
+from untilt.model.runner import each_batch, make_batch, tabulate, takes_trees
+
+CLOSE = {"atol": 2e-4, "rtol": 1e-4}
+
+
+def branching_probes(count=7, seed=0):
+    """Prompts with a start common to all, a part common to their example, and an ending of their own."""
+    generator = random.Random(seed)
+
+    def some(fewest, most):
+        return tuple(generator.randrange(4, 200) for _ in range(generator.randint(fewest, most)))
+
+    start, probes = some(3, 3), []
+    for _ in range(count):
+        trunk = start + some(0, 9)
+        prompts = [
+            Prompt(tokens, len(tokens) - 1) for tokens in (trunk + some(0, 6) for _ in range(generator.randint(1, 4)))
+        ]
+        reads = tuple(
+            tuple(Read(line, generator.choice([len(prompt.tokens) - 1, 2]), token) for token in some(1, 3))
+            for line, prompt in enumerate(prompts)
+        )
+        probes.append(Probe(tuple(prompts), reads))
+    return probes
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_batches_and_shared_prefixes_equal_one_prompt_at_a_time(name):
+    model, probes = tiny.model(name), branching_probes()
+    assert_close(tabulate(model, probes), tiny.plain_table(model.module, probes), **CLOSE)
+
+
+def test_the_eager_attention_kernel_takes_trees_too():
+    model, probes = tiny.model("llama", attn_implementation="eager"), branching_probes()
+    assert takes_trees(model)
+    assert_close(tabulate(model, probes), tiny.plain_table(model.module, probes), **CLOSE)
+
+
+@given(
+    st.lists(
+        st.lists(st.lists(st.integers(4, 6), min_size=1, max_size=7), min_size=1, max_size=3), min_size=1, max_size=5
+    ),
+    st.booleans(),
+)
+def test_any_overlap_between_prompts_gives_the_plain_result(llama, examples, isolate):
+    probes = [
+        Probe(
+            tuple(Prompt(tuple(tokens), len(tokens) - 1) for tokens in prompts),
+            tuple(tuple(Read(line, at, 9) for at in range(len(tokens))) for line, tokens in enumerate(prompts)),
+        )
+        for prompts in examples
+    ]
+    batch = make_batch(llama, list(enumerate(probes)), isolate=isolate)
+    assert_close(log_probs(llama, batch).detach(), tiny.plain_table(llama.module, probes), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("name", "shares"),
+    [("llama", True), ("gpt2", True), ("idefics3", True), ("bloom", False), ("mistral", False), ("bert", False)],
+)
+def test_prefixes_are_shared_only_where_the_architecture_allows(name, shares):
+    trunk = tuple(range(4, 40))
+    probe = Probe(tuple(Prompt((*trunk, ending), 36) for ending in (50, 51, 52)))
+    assert make_batch(tiny.model(name), [(0, probe)]).tokens.numel() == (36 + 3 if shares else 3 * 37)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma2", "bert"])
+def test_logits_of_the_candidates_alone_equal_those_of_the_whole_vocabulary(name):
+    model, tokens = tiny.model(name), tuple(range(5, 15))
+    probe = Probe((Prompt(tokens, 9),), ((Read(0, 9, 30), Read(0, 4, 20)),))
+    logits = model.module(input_ids=torch.tensor([tokens])).logits[0].detach()
+    assert_close(tabulate(model, [probe], normalise=False)[0, 0], logits[[9, 4], [30, 20]], **CLOSE)
+
+
+def test_the_token_budget_changes_nothing(llama, monkeypatch):
+    probes = branching_probes(20)
+    expected = tabulate(llama, probes)
+    monkeypatch.setattr(runner, "token_budget", lambda _: 10)
+    monkeypatch.setattr(runner, "SORTED_AT_ONCE", 6)
+    assert_close(tabulate(llama, iter(probes)), expected, **CLOSE)
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved(llama):
+    def work(batch):
+        if len(batch.indices) > 2:
+            raise torch.OutOfMemoryError
+        return batch.indices
+
+    assert sorted(index for _, done in each_batch(llama, branching_probes(), work) for index in done) == list(range(7))
+
+
+def test_reading_activations_stops_after_the_last_layer_read(llama):
+    reached = []
+    batch = make_batch(llama, list(enumerate(branching_probes())))
+    with llama.hooked({point(layer, RESID_POST): lambda *_, layer=layer: reached.append(layer) for layer in range(3)}):
+        activations(llama, batch, [point(1, Z)])
+    assert reached == [0]
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+@pytest.mark.parametrize("where", ["everywhere", "last token", "one position for each variant"])
+def test_reruns_equal_whole_passes(name, where):
+    model, probes = tiny.model(name), branching_probes()
+    batch = make_batch(model, list(enumerate(probes)))
+    shifts = torch.randn(5, 32, generator=torch.Generator().manual_seed(0))
+
+    def changes(layout, variant):
+        if where == "one position for each variant":
+            return layout.position == variant + 1
+        return layout.answering if where == "last token" else layout.position >= 0
+
+    def hook(activation, layout, variant=None):
+        variant = layout.variant if variant is None else torch.full_like(layout.variant, variant)
+        return activation + shifts[variant] * changes(layout, variant)[..., None]
+
+    touched = None if where == "everywhere" else torch.stack([changes(batch.layout, variant) for variant in range(5)])
+    with torch.no_grad():
+        replay = Replay(model, batch, normalise=True, resume_layers=[1])
+        rerun = replay.rerun({point(1, MLP_OUT): hook}, 5, layer=1, touched=touched)
+        for variant in range(5):
+            with model.hooked(
+                {point(1, MLP_OUT): lambda activation, layout, variant=variant: hook(activation, layout, variant)}
+            ):
+                assert_close(rerun[variant], log_probs(model, batch), **CLOSE)
+    assert not torch.allclose(rerun[0], replay.clean, atol=1e-3)
+
+
+def test_a_last_token_rerun_runs_one_token_a_prompt_and_skips_earlier_layers(llama):
+    batch = make_batch(llama, [(0, Probe((Prompt(tuple(range(4, 44)), 39),), ((Read(0, 39, 7),),)))])
+    replay, seen = Replay(llama, batch, normalise=False, resume_layers=[2]), []
+    hooks = {point(layer, Z): lambda z, _, layer=layer: seen.append((layer, z.shape[:2].numel())) for layer in range(3)}
+    replay.rerun(hooks, 6, layer=2, touched=batch.layout.answering[None])
+    assert seen == [(2, 6)]
+
+
+def test_the_fast_kernel_and_its_gradient_equal_the_stock_ones():
+    inputs, weight, bias = torch.randn(3, 5, 16, requires_grad=True), torch.randn(16, 7).T, torch.randn(7)
+    fast, stock = kernels.linear(inputs, weight, bias), torch.nn.functional.linear(inputs, weight, bias)
+    assert_close(fast, stock)
+    assert_close(*(torch.autograd.grad(output.square().sum(), inputs) for output in (fast, stock)), **CLOSE)
+
+
+def test_a_model_in_training_mode_is_scored_without_dropout_and_left_as_it_was():
+    model, probes = tiny.model("gpt2"), branching_probes()
+    expected = tabulate(model, probes)
+    model.module.train()
+    assert_close(tabulate(model, probes), expected)
+    assert all(module.training and "forward" not in vars(module) for module in model.module.modules())
+    assert all(weight.requires_grad for weight in model.module.parameters())
+
+
+def test_a_value_that_is_not_finite_stops_the_run_and_names_its_source():
+    model = tiny.model("llama")
+    model.module.model.layers[1].mlp.down_proj.weight.data[0, 0] = torch.nan
+    with pytest.raises(untilt.NumericalError, match=r"blocks\.1\.hook_resid_post"):
+        tabulate(model, branching_probes())
