@@ -57,9 +57,9 @@ def test_the_eager_attention_kernel_takes_trees_too():
     st.lists(
         st.lists(st.lists(st.integers(4, 6), min_size=1, max_size=7), min_size=1, max_size=3), min_size=1, max_size=5
     ),
-    st.booleans(),
+    st.sampled_from([None, "examples", "prompts"]),
 )
-def test_any_overlap_between_prompts_gives_the_plain_result(llama, examples, isolate):
+def test_any_overlap_between_prompts_gives_the_plain_result(llama, examples, apart):
     probes = [
         Probe(
             tuple(Prompt(tuple(tokens), len(tokens) - 1) for tokens in prompts),
@@ -67,7 +67,7 @@ def test_any_overlap_between_prompts_gives_the_plain_result(llama, examples, iso
         )
         for prompts in examples
     ]
-    batch = make_batch(llama, list(enumerate(probes)), isolate=isolate)
+    batch = make_batch(llama, list(enumerate(probes)), apart=apart)
     assert_close(log_probs(llama, batch).detach(), tiny.plain_table(llama.module, probes), **CLOSE)
 
 

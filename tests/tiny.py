@@ -69,6 +69,7 @@ def _trained_tokenizer():
     common = [
         "Question: Choices: Answer with the letter. A B C D E F G H I J Yes No yes no he she user assistant"
     ] * 200
+    common += [" king ship river team game road city water film town house line"] * 200
     backend.train_from_iterator([(BUNDLED / "general.txt").read_text(encoding="utf-8"), *common], trainer)
     return backend.to_str()
 

@@ -1,44 +1,64 @@
 """Find where a model carries a bias, remove it with a small edit, and prove the result on held-out data."""
 
 from untilt.biases.bias import Bias
+from untilt.biases.completions import Completions
 from untilt.biases.option_order import OptionOrder
+from untilt.biases.sentence_pairs import SentencePairs
+from untilt.data.pairs import Pair
 from untilt.data.questions import Question
 from untilt.edits.edit import Edit
 from untilt.errors import GuardError, InputError, NumericalError, UntiltError
+from untilt.locators.locate import Findings, locate
+from untilt.locators.scan import Scan, scan
+from untilt.locators.tracing import Trace, trace
+from untilt.methods.ablate_heads import AblateHeads
 from untilt.methods.consistency import Consistency
 from untilt.methods.iti import ITI
 from untilt.methods.method import Method
 from untilt.methods.steerfair import SteerFair
+from untilt.model.heads import Head
 from untilt.model.loading import load
 from untilt.model.model import Model
 from untilt.recipes.folder import Run
 from untilt.recipes.recipe import Recipe
-from untilt.recipes.run import apply_recipe, measure_recipe
+from untilt.recipes.run import apply_recipe, locate_recipe, measure_recipe
 from untilt.verify.guard import Guard
 from untilt.verify.measure import Comparison, Measurement, compare, measure
 
 __all__ = [
     "ITI",
+    "AblateHeads",
     "Bias",
     "Comparison",
+    "Completions",
     "Consistency",
     "Edit",
+    "Findings",
     "Guard",
     "GuardError",
+    "Head",
     "InputError",
     "Measurement",
     "Method",
     "Model",
     "NumericalError",
     "OptionOrder",
+    "Pair",
     "Question",
     "Recipe",
     "Run",
+    "Scan",
+    "SentencePairs",
     "SteerFair",
+    "Trace",
     "UntiltError",
     "apply_recipe",
     "compare",
     "load",
+    "locate",
+    "locate_recipe",
     "measure",
     "measure_recipe",
+    "scan",
+    "trace",
 ]

@@ -1,6 +1,7 @@
 """The `edit` command."""
 
 import json
+import shlex
 import sys
 from collections.abc import Callable
 from enum import StrEnum
@@ -14,7 +15,7 @@ from untilt.errors import UntiltError
 from untilt.progress import console as errors
 from untilt.recipes.folder import Run, fresh_run_folder
 from untilt.recipes.recipe import Recipe
-from untilt.recipes.run import apply_recipe, measure_recipe
+from untilt.recipes.run import apply_recipe, locate_recipe, measure_recipe
 from untilt.report import terminal
 
 app = typer.Typer(
@@ -51,6 +52,14 @@ def measure(
 ) -> None:
     """Score the unedited model on the recipe's test examples."""
     _carry_out(measure_recipe, recipe, out, overrides, force, trust)
+
+
+@app.command()
+def locate(
+    recipe: RecipeFile, out: Out = None, overrides: Overrides = None, force: Force = False, trust: Trust = False
+) -> None:
+    """Show which heads, MLPs and layers carry the bias, and suggest a recipe."""
+    _carry_out(locate_recipe, recipe, out, overrides, force, trust)
 
 
 @app.command()
@@ -113,6 +122,8 @@ def _carry_out(
     run = job(plan, folder, force=force, trust_remote_code=trust)
     terminal.show(run.report, output)
     _say(f"Report: {folder / 'report.html'}")
+    if "suggestion" in run.report:
+        _say(f"{run.report['suggestion']}\nNext: edit apply {shlex.quote(str(folder / 'recipe.yaml'))}")
     return run
 
 

@@ -1,6 +1,8 @@
 """The kinds of bias. A new one is a new file and an entry here."""
 
 from untilt.biases.bias import Bias
+from untilt.biases.completions import Completions
 from untilt.biases.option_order import OptionOrder
+from untilt.biases.sentence_pairs import SentencePairs
 
-BIASES: tuple[type[Bias], ...] = (OptionOrder,)
+BIASES: tuple[type[Bias], ...] = (OptionOrder, SentencePairs, Completions)

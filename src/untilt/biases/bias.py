@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from copy import copy
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
@@ -14,6 +14,7 @@ from untilt.data.rows import read_rows
 from untilt.data.source import Source
 from untilt.errors import InputError
 from untilt.model.model import Model, Outline
+from untilt.model.packing import Batch
 from untilt.model.probes import Probe
 from untilt.model.runner import tabulate
 from untilt.settings import Settings, tag
@@ -45,8 +46,8 @@ class Bias(ABC, Generic[Example, Options]):
     """Names by which the header of a table is recognised."""
     headline: str
     """The metric that says best how biased the model is."""
-    needs_normalising: ClassVar[bool] = True
-    """False if `scores` depends only on differences between logits at one position."""
+    score_meaning: str
+    level_meaning: str
 
     def __init__(self, examples: Iterable[Any], **options: Any) -> None:
         """Takes example objects, or dictionaries shaped like the rows of a file."""
@@ -74,16 +75,23 @@ class Bias(ABC, Generic[Example, Options]):
     def kind(cls) -> str:
         return tag(cls.options_class, "kind")
 
+    def summary(self) -> dict[str, Any]:
+        meanings = {"score_meaning": self.score_meaning, "level_meaning": self.level_meaning}
+        return {"kind": self.kind(), "headline": self.headline, "examples": len(self), **meanings}
+
     def __len__(self) -> int:
         return len(self.examples)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self):,} examples)"
 
+    def with_examples(self, examples: Iterable[Example]) -> Self:
+        other = copy(self)
+        other.examples, other.notes = list(examples), list(self.notes)
+        return other
+
     def select(self, indices: Iterable[int]) -> Self:
-        chosen = copy(self)
-        chosen.examples, chosen.notes = [self.examples[index] for index in indices], list(self.notes)
-        return chosen
+        return self.with_examples(self.examples[index] for index in indices)
 
     def sample(self, count: int | None, seed: int = 0) -> Self:
         """At most `count` examples, drawn at random and kept in their order."""
@@ -94,8 +102,8 @@ class Bias(ABC, Generic[Example, Options]):
     def split(self, share: float = 0.3, seed: int = 0) -> tuple[Self, Self]:
         """The rest and a held-out part of about `share`. Examples of one family stay on one side."""
         families: dict[Hashable, list[int]] = {}
-        for index, example in enumerate(self.examples):
-            families.setdefault(self._family(example), []).append(index)
+        for index, family in enumerate(self._families()):
+            families.setdefault(family, []).append(index)
         if len(families) < 2:
             raise InputError(f"Too few distinct examples ({len(families)}) to hold some out. Give more.")
         remaining = random.Random(seed).sample(list(families.values()), len(families))
@@ -107,7 +115,7 @@ class Bias(ABC, Generic[Example, Options]):
     def without(self, other: Self) -> Self:
         """These examples, less those that `other` has too."""
         taken = {self._identity(example) for example in other.examples}
-        return self.select(index for index, example in enumerate(self.examples) if self._identity(example) not in taken)
+        return self.with_examples(example for example in self.examples if self._identity(example) not in taken)
 
     def table(self, model: Model, label: str | None = None) -> Float[Tensor, "example line cell"]:
         return tabulate(model, self.probes(model), label=label, total=len(self))
@@ -119,12 +127,14 @@ class Bias(ABC, Generic[Example, Options]):
     def _identity(self, example: Example) -> Hashable:
         """Equal for two examples if fitting on one gives the other away."""
 
-    def _family(self, example: Example) -> Hashable:
-        return self._identity(example)
+    def _families(self) -> list[Hashable]:
+        """Examples with the same entry stay on one side of a split."""
+        return [self._identity(example) for example in self.examples]
 
-    @abstractmethod
     def check(self, model: Outline) -> None:
         """Refuses a model or an example that cannot work, before any weights load."""
+        for probe in self.probes(model):  # type: ignore[arg-type]
+            model.check_length(probe.longest, probe.where)
 
     @abstractmethod
     def probes(self, model: Model) -> Iterator[Probe]: ...
@@ -132,6 +142,25 @@ class Bias(ABC, Generic[Example, Options]):
     @abstractmethod
     def scores(self, table: Float[Tensor, "*variant example line cell"]) -> Float[Tensor, "*variant example"]:
         """How biased the model is on each example. Zero is fair. Differentiable."""
+
+    def needs_normalising(self, batch: Batch) -> bool:
+        """False if `scores` is the same on raw logits."""
+        return True
+
+    def level(self, scores: Float[Tensor, "example ..."], weights: Float[Tensor, "resample example"]) -> Tensor:
+        """The one number that locators and methods try to bring down to zero."""
+        return weighted_mean(scores, weights)
+
+    def extremes(self, scores: Float[Tensor, "example"]) -> Float[Tensor, "example"]:
+        """Largest for the most biased examples."""
+        return scores
+
+    @abstractmethod
+    def counterfactual(self, model: Outline) -> Self:
+        """The same examples without the cue that the bias feeds on. Patching and tracing compare the two."""
+
+    @abstractmethod
+    def describe_example(self, example: Example) -> str: ...
 
     @abstractmethod
     def metrics(
@@ -157,7 +186,6 @@ def same_text(*texts: str) -> tuple[str, ...]:
 
 
 def weighted_mean(
-    values: Float[Tensor, "example ..."] | Sequence[float], weights: Float[Tensor, "resample example"]
+    values: Float[Tensor, "example ..."], weights: Float[Tensor, "resample example"]
 ) -> Float[Tensor, "resample ..."]:
-    columns = weights.new_tensor(values) if isinstance(values, Sequence) else values.to(weights)
-    return (weights / weights.sum(-1, keepdim=True)) @ columns
+    return (weights / weights.sum(-1, keepdim=True)) @ values.to(weights)

@@ -18,6 +18,7 @@ from untilt.data.questions import Question, Style
 from untilt.data.row import Row
 from untilt.errors import InputError
 from untilt.model.model import Model, Outline
+from untilt.model.packing import Batch
 from untilt.model.probes import Probe
 from untilt.settings import Settings
 
@@ -66,7 +67,9 @@ class OptionOrder(Bias[Question, OptionOrderOptions]):
     roles = questions.ROLES
     key_columns = questions.QUESTION
     headline = "agreement"
-    needs_normalising = False
+    score_meaning = "the Jensen-Shannon divergence between the orders' answers, in nats"
+    level_meaning = "the divergence between orders"
+    _shows_positions = True
 
     def _parse(self, rows: list[Row]) -> list[Question]:
         if not self.options.labels:
@@ -80,13 +83,11 @@ class OptionOrder(Bias[Question, OptionOrderOptions]):
         return same_text(example.context, example.text), frozenset(same_text(*example.options))
 
     def unlabelled(self) -> Self:
-        bare = self.select(())
-        bare.examples = [replace(question, answer=None) for question in self.examples]
-        return bare
+        return self.with_examples(replace(question, answer=None) for question in self.examples)
 
     def movable(self) -> Self:
         """The questions that have more than one order."""
-        kept = self.select(index for index, question in enumerate(self.examples) if len(free_positions(question)) > 1)
+        kept = self.with_examples(question for question in self.examples if len(free_positions(question)) > 1)
         if not kept.examples:
             raise InputError("No question has two options that can change places.")
         return kept
@@ -96,7 +97,7 @@ class OptionOrder(Bias[Question, OptionOrderOptions]):
         return Wording(self.options.template, self.options.chat, self.options.opening)
 
     def format(self, model: Model, question: Question) -> Format:
-        return best_format(model, self.wording, question.style)
+        return replace(best_format(model, self.wording, question.style), shows_positions=self._shows_positions)
 
     def check(self, model: Outline) -> None:
         if model.architecture.kind != "causal":
@@ -108,6 +109,17 @@ class OptionOrder(Bias[Question, OptionOrderOptions]):
 
     def probes(self, model: Model) -> Iterator[Probe]:
         return (self.format(model, question).probe(question) for question in self.examples)
+
+    def needs_normalising(self, batch: Batch) -> bool:
+        return False
+
+    def counterfactual(self, model: Outline) -> Self:
+        blind = self.with_examples(self.examples)
+        blind._shows_positions = False
+        return blind
+
+    def describe_example(self, example: Question) -> str:
+        return f"{example.text} [{' / '.join(example.options)}]"
 
     def scores(self, table: Float[Tensor, "*variant example order option"]) -> Float[Tensor, "*variant example"]:
         return figures.disagreement(table)

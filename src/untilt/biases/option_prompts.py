@@ -21,7 +21,10 @@ from untilt.model.text import Tokens, shared_length
 TEMPLATES: dict[Style, str] = {
     "choice": "Question: {question}\nChoices:\n{options}\nAnswer with the letter.",
     "yes_no": "Question: {question}\nAnswer with {options}.",
-    "judge": "Instruction:\n{question}\n\n{options}\n\nWhich response follows the instruction better? Answer with the letter.",
+    "judge": (
+        "Instruction:\n{question}\n\n{options}\n\n"
+        "Which response follows the instruction better? Answer with the letter."
+    ),
 }
 OPENINGS = ("", "Answer: ", "The answer is ", "The correct answer is ", "The answer is (", "**", "Response ")
 # A longer opening has to put this much more probability on the answers to be preferred.
@@ -63,9 +66,11 @@ class Format:
     wording: Wording
     opening: str
     labels: Sequence[str]
+    shows_positions: bool = True
+    """False takes the letters, or the words "yes or no", out of the question."""
 
     def prompt(self, question: Question, order: Order) -> str:
-        return _asked(self.model, self.wording, question, order) + self.opening
+        return _asked(self.model, self.wording, question, order, self.shows_positions) + self.opening
 
     def length(self, question: Question) -> int:
         return len(self._encode([self.prompt(question, cyclic_orders(question)[0]).rstrip(" ")])[0])
@@ -158,12 +163,12 @@ def _own_openings(model: Model, wording: Wording, style: Style, length: int = 12
     return [found[1] for reply in replies if (found := re.match(rf"(.*?)\b(?:{label})\b", reply, re.DOTALL))]
 
 
-def _asked(model: Outline, wording: Wording, question: Question, order: Order) -> str:
+def _asked(model: Outline, wording: Wording, question: Question, order: Order, shows_positions: bool = True) -> str:
     shown = [question.options[option] for option in order]
-    labelled = list(zip(LETTERS, shown, strict=False))
+    labelled = list(zip(LETTERS if shows_positions else "?" * len(shown), shown, strict=False))
     options = {
         "choice": "\n".join(f"{letter}. {option}" for letter, option in labelled),
-        "yes_no": " or ".join(shown),
+        "yes_no": " or ".join(shown) if shows_positions else "one word",
         "judge": "\n\n".join(f"Response {letter}:\n{option}" for letter, option in labelled),
     }[question.style]
     parts = {"question": question.text, "options": options}

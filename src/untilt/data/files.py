@@ -38,7 +38,7 @@ def read_file(path: Path, key_columns: Collection[str], notes: list[str], sheet:
             return list(_json(path.name, read_text(path), key_columns))
         case ".parquet":
             return _parquet(path)
-        case ".txt" | ".raw" | ".dev" | ".test":
+        case ".txt" | ".raw":
             lines = enumerate(read_text(path).splitlines(), start=1)
             return [Row.of(line, path.name, f"line {number}") for number, line in lines if line.strip()]
     raise InputError(f"{path.name}: unknown file type. untilt reads {', '.join(SUFFIXES)}, each gzipped or not.")
@@ -133,7 +133,7 @@ def _table(file: str, lines: list[Line], key_columns: Collection[str], notes: li
         for index in range(body + 1)
         if widths[index] >= min(usual, 2) and _is_header(lines[index][1], key_columns)
     ]
-    top = headed[-1] if headed else next(index for index, width in enumerate(widths) if width >= min(usual, 3))
+    top = headed[0] if headed else next(index for index, width in enumerate(widths) if width >= min(usual, 3))
     if top:
         notes.append(f"{file}: what stands above line {lines[top][0]} was taken as a title.")
     if not headed:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import ast
-import json
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, Literal
@@ -140,8 +137,8 @@ def _yes_or_no(row: Row, answer: str, style: Style | None) -> int | None:
             raise row.error(f"the answer '{answer:.60}' is neither yes nor no.")
         return YES_NO.get(word)
     raise row.error(
-        f"no options (columns found: {', '.join(row.fields):.200}). Name yours with `columns: {{options: [NAME, NAME]}}`, "
-        "or set `style: yes_no`."
+        f"no options (columns found: {', '.join(row.fields):.200}). "
+        "Name yours with `columns: {options: [NAME, NAME]}`, or set `style: yes_no`."
     )
 
 
@@ -179,14 +176,9 @@ def _option_columns(row: Row) -> tuple[str, list[str]]:
 
 
 def _unpack(row: Row, column: str) -> tuple[list[Any], list[Any]]:
-    value = row.fields[column]
-    if is_blank(value):
+    if is_blank(row.fields[column]):
         return [], []
-    for parse in (json.loads, ast.literal_eval):  # a list saved into one cell of a table
-        if isinstance(value, str):
-            with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-                value = parse(value.strip())
-    match value:
+    match row.unpacked(column):
         case {"text": [*texts], **rest}:
             return texts, rest.get("label") or []
         case {**by_label}:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ast
+import json
 import math
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +78,15 @@ class Row:
         if required and is_blank(value):
             raise self.error(f"'{name}' is empty.")
         return self.as_text(value, name)
+
+    def unpacked(self, name: str) -> Any:
+        """A cell's value. A list that was saved into a table as text is a list again."""
+        value = self.fields.get(name)
+        for parse in (json.loads, ast.literal_eval):
+            if isinstance(value, str):
+                with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                    value = parse(value.strip())
+        return value
 
     def as_text(self, value: Any, name: str | None) -> str:
         if isinstance(value, list | dict):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from untilt.data.files import read_file
 from untilt.data.row import Row, column_name, is_blank
@@ -44,7 +45,7 @@ def read_rows(source: Source, roles: Collection[str], key_columns: Collection[st
 
 
 def _from_disk(path: Path, source: Source, key_columns: Collection[str], notes: list[str]) -> list[Row]:
-    files = _files_in(path) if path.is_dir() else [path]
+    files = _files_in(path) if path.is_dir() else _with_partner(path)
     named = [
         file for file in files if path.is_dir() and source.split in re.split(r"[\W_]+", str(file.relative_to(path)))
     ]
@@ -61,12 +62,18 @@ def _from_disk(path: Path, source: Source, key_columns: Collection[str], notes: 
     return [row for row, split in zip(rows, splits, strict=True) if split == source.split]
 
 
+def _with_partner(file: Path) -> list[Path]:
+    """WinoBias keeps the two halves of its pairs in two files."""
+    both = [file.with_name(re.sub(r"^(pro|anti)(?=_stereotyped_type)", side, file.name)) for side in ("pro", "anti")]
+    return [half for half in dict.fromkeys(both) if half.exists()]
+
+
 def _files_in(folder: Path) -> list[Path]:
     return [
         file
         for file in sorted(folder.rglob("*"))
         if file.is_file()
-        and suffix(file) in (*SUFFIXES, ".dev", ".test")
+        and suffix(file) in SUFFIXES
         and not any(NOT_EXAMPLES.match(part) for part in file.relative_to(folder).parts)
     ]
 
@@ -84,7 +91,21 @@ def _from_hub(source: Source) -> list[Row]:
         [loaded] = loaded.values()
     # Arrow's own records leave pictures undecoded.
     records = (record for batch in loaded.with_format("arrow").iter(1000) for record in batch.to_pylist())
-    return [Row.of(record, source.path, f"row {number}") for number, record in enumerate(records, start=1)]
+    return [
+        Row.of(_with_label_names(record, loaded.features), source.path, f"row {number}")
+        for number, record in enumerate(records, start=1)
+    ]
+
+
+def _with_label_names(value: Any, feature: Any) -> Any:
+    """The hub stores a class as its number, and a hidden one as -1."""
+    if isinstance(feature, datasets.ClassLabel) and isinstance(value, int):
+        return feature.int2str(value) if value >= 0 else None
+    if isinstance(value, dict) and isinstance(feature, dict):
+        return {name: _with_label_names(inner, feature[name]) for name, inner in value.items()}
+    if isinstance(value, list) and hasattr(feature, "feature"):
+        return [_with_label_names(inner, feature.feature) for inner in value]
+    return value
 
 
 def _renamed(rows: list[Row], source: Source) -> list[Row]:

@@ -60,7 +60,8 @@ def locate(path: str) -> Path:
 
 
 def suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The ending that tells the format. WinoBias puts its split after it."""
+    return Path(re.sub(r"\.gz$|(?<=\.txt)\.(dev|test)$", "", path.name.lower())).suffix
 
 
 def _is_on_hub(path: str, folder: Path) -> bool:

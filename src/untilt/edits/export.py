@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from untilt.deferred import torch
 from untilt.edits.changes import Change, attached
-from untilt.edits.folding import check_foldable, folding_state_dict
+from untilt.edits.folding import check_foldable, fold, lacks_bias, with_attention_biases
 from untilt.errors import InputError, NumericalError
 from untilt.model.loading import quiet_transformers
 from untilt.model.model import Model
@@ -41,22 +41,27 @@ def check_destination(folder: Path) -> None:
 
 def export(model: Model, changes: Sequence[Change], folder: Path, card: str) -> Exported:
     check_destination(folder)
-    check_foldable(model, changes)
+    config, added = with_attention_biases(model) if any(lacks_bias(model, change) for change in changes) else (None, {})
+    check_foldable(model, changes, added)
+    state = model.module.state_dict() | added
+    fold(model, changes, state)
     with model.unedited():
         unedited = _logits(model, model.module)
     with attached(model, changes):
         edited = _logits(model, model.module)
     with staged(folder) as unfinished, quiet_transformers():
-        with folding_state_dict(model, changes):
-            model.module.save_pretrained(unfinished, max_shard_size=SHARD_SIZE)
+        model.module.save_pretrained(unfinished, state_dict=state, max_shard_size=SHARD_SIZE)
+        if config is not None:
+            config.update({"architectures": model.module.config.architectures, "dtype": model.module.dtype})
+            config.save_pretrained(unfinished)
         model.text.processor.save_pretrained(unfinished)
         if card:
             (unfinished / "README.md").write_text(card, encoding="utf-8")
         reloaded = type(model.module).from_pretrained(unfinished, dtype=model.module.dtype)
         rounding = float((_logits(model, reloaded) - edited).abs().max())
-        if not rounding <= max(1e-3, 8 * torch.finfo(model.module.dtype).eps) * float(edited.abs().max()):
+        if not rounding <= max(1e-4, 8 * torch.finfo(model.module.dtype).eps) * float(edited.abs().max()):
             raise NumericalError(
-                f"The reloaded checkpoint's logits differ from the edited model's by {rounding:.3g}, so it was not kept."
+                f"The export's logits differ from the edited model's by {rounding:.3g}, so it was not kept."
             )
     return Exported(folder, rounding, float((edited - unedited).abs().max()))
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
+from untilt.deferred import torch
 from untilt.edits.changes import Affine, Change
 from untilt.errors import InputError
 from untilt.model.linear import is_plain, oriented
@@ -25,7 +27,8 @@ def check_needs_no_hooks(changes: Sequence[Change]) -> None:
         )
 
 
-def check_foldable(model: Model, changes: Sequence[Change]) -> None:
+def check_foldable(model: Model, changes: Sequence[Change], added: Collection[str] = ()) -> None:
+    """`added` names the biases that the checkpoint will have and the model does not."""
     check_needs_no_hooks(changes)
     for change in changes:
         module = model.module_at(change.point)
@@ -34,10 +37,25 @@ def check_foldable(model: Model, changes: Sequence[Change]) -> None:
                 f"The edit at {change.point} cannot be folded into a {type(module).__name__} that is quantised, "
                 "adapted, offloaded or not a matrix. Load the plain checkpoint and export from that."
             )
-        if isinstance(change, Affine) and module.bias is None and change.shift.any():
+        if lacks_bias(model, change) and f"{model.architecture.site(change.point).path}.bias" not in added:
             raise InputError(
-                f"The edit adds a constant at {change.point}, and {model.architecture.name} has no bias there to hold it."
+                f"The edit adds a constant at {change.point}, and {model.architecture.name} has no bias there to "
+                "hold it. Ablating with `replacement: zero` needs none."
             )
+
+
+def lacks_bias(model: Model, change: Change) -> bool:
+    return isinstance(change, Affine) and model.module_at(change.point).bias is None and bool(change.shift.any())
+
+
+def with_attention_biases(model: Model) -> tuple[Any, dict[str, Tensor]]:
+    """Llama and its kin can switch attention biases on. Gives that config, and zeros for the biases it adds."""
+    config = deepcopy(model.module.config)
+    config.get_text_config(decoder=True).attention_bias = True
+    with torch.device("meta"):
+        shapes = type(model.module)(config).state_dict()
+    added = shapes.keys() - model.module.state_dict().keys()
+    return config, {name: torch.zeros(shapes[name].shape, dtype=model.module.dtype) for name in added}
 
 
 def fold(model: Model, changes: Sequence[Change], state: dict[str, Tensor], prefix: str = "") -> None:
@@ -46,14 +64,14 @@ def fold(model: Model, changes: Sequence[Change], state: dict[str, Tensor], pref
         module, key = model.module_at(name), prefix + model.architecture.site(name).path
         # All changes to a matrix are made in double precision, and rounded once.
         weight = oriented(module, state[f"{key}.weight"]).cpu().double()
-        bias = state[f"{key}.bias"].cpu().double() if module.bias is not None else weight.new_zeros(len(weight))
+        bias = state[f"{key}.bias"].cpu().double() if f"{key}.bias" in state else weight.new_zeros(len(weight))
         for change in reversed(changes):  # the last change is the nearest to the matrix
             if change.point == name and isinstance(change, Affine):
                 bias = bias + weight @ change.shift.flatten().to(weight)
                 weight = weight * change.gain.flatten().to(weight)
         state[f"{key}.weight"] = oriented(module, weight).to(module.weight).contiguous()
-        if module.bias is not None:
-            state[f"{key}.bias"] = bias.to(module.bias)
+        if f"{key}.bias" in state:
+            state[f"{key}.bias"] = bias.to(module.weight)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from einops import rearrange
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # A position that fewer questions have would add a direction made of noise.
 MIN_SHARE_OF_QUESTIONS = 0.1
+PICTURED = 32
 
 
 @dataclass(frozen=True)
@@ -64,13 +65,40 @@ def demonstrations(
 
 
 def fit_rules(model: Model, bias: OptionOrder) -> Rules:
+    return _from_demonstrations(demonstrations(model, bias))
+
+
+def _from_demonstrations(batches: Iterable[tuple[Tensor, Tensor]]) -> Rules:
     moments: dict[int, Moments] = {}
-    for rules, heads in demonstrations(model, bias):
+    for rules, heads in batches:
         for rule in rules.unique().tolist():
             moments.setdefault(rule, Moments()).add(heads[rules == rule])
     spreads, axes = torch.linalg.eigh(torch.stack([moments[rule].covariance() for rule in sorted(moments)], dim=2))
     explained = (spreads[..., -1] / spreads.sum(-1).clamp(min=1e-30)).mean(-1)
     return Rules(axes[..., -1].float(), explained.float())
+
+
+def rule_picture(model: Model, bias: OptionOrder) -> dict[str, Any]:
+    """Each head's explained variance, and the demonstrations in the plane of the head that best tells rules apart."""
+    with torch.no_grad():
+        rules, heads = (
+            torch.cat(parts).cpu() for parts in zip(*demonstrations(model, bias.sample(PICTURED)), strict=True)
+        )
+        explained = (
+            fit_rules(model, bias).explained
+            if len(bias) > PICTURED
+            else _from_demonstrations([(rules, heads)]).explained
+        )
+    centred = heads - heads.mean(0)
+    groups = [rules == rule for rule in rules.unique()]
+    between = sum(group.sum() * centred[group].mean(0).square().sum(-1) for group in groups)
+    layer, head = divmod(int((between / centred.square().sum((0, -1)).clamp(min=1e-30)).argmax()), heads.shape[2])
+    plane = centred[:, layer, head] @ torch.linalg.svd(centred[:, layer, head], full_matrices=False).Vh[:2].T
+    return {
+        "explained": explained.tolist(),
+        "head": f"{layer}.{head}",
+        "demonstrations": [plane[group].T.tolist() for group in groups],
+    }
 
 
 class Moments:

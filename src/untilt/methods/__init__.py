@@ -1,8 +1,9 @@
 """The methods. A new one is a new file and an entry here."""
 
+from untilt.methods.ablate_heads import AblateHeads
 from untilt.methods.consistency import Consistency
 from untilt.methods.iti import ITI
 from untilt.methods.method import Method
 from untilt.methods.steerfair import SteerFair
 
-METHODS: tuple[type[Method], ...] = (Consistency, SteerFair, ITI)
+METHODS: tuple[type[Method], ...] = (Consistency, SteerFair, ITI, AblateHeads)

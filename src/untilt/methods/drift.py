@@ -33,14 +33,15 @@ class Drift:
         self.target = math.inf if limit is None else SHARE_OF_LIMIT * math.log1p(limit)
         self._probes = cycle(guard.probes(model, "fit", TEXT_TOKENS))
 
-    def gradients(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The penalty's gradients on the next passage."""
+    def gradients(self, parameters: Sequence[Tensor], longest: float) -> Sequence[Tensor]:
+        """The penalty's gradients on the next passage, no longer than `longest`: one odd token can make them huge."""
         with torch.enable_grad():
             divergence = self._divergence()
             gradients = torch.autograd.grad(self.weight * divergence, parameters)
         excess = min(float(divergence.detach()) / max(self.target, 1e-9) - 1, 1)
         self.weight = min(max(self.weight * math.exp(ADAPTATION * excess), WEIGHT_RANGE[0]), WEIGHT_RANGE[1])
-        return gradients
+        shrink = min(longest / max(float(torch.nn.utils.get_total_norm(gradients)), 1e-30), 1)
+        return [shrink * gradient for gradient in gradients]
 
     def _divergence(self) -> Float[Tensor, ""]:
         batch = make_batch(self.model, [(0, next(self._probes))])

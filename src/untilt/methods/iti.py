@@ -97,7 +97,7 @@ def _with_one(inputs: Float[Tensor, "*sample feature"]) -> Float[Tensor, "*sampl
 
 
 def _labelled(bias: OptionOrder) -> OptionOrder:
-    return bias.select(index for index, question in enumerate(bias.examples) if question.answer is not None)
+    return bias.with_examples(question for question in bias.examples if question.answer is not None)
 
 
 def _accuracy(held: OptionOrder, table: Float[Tensor, "question order option"], _: Tensor) -> tuple[float, bool]:

@@ -14,9 +14,8 @@ from untilt.errors import InputError, NumericalError
 from untilt.model.loading import load
 from untilt.model.model import Model, Outline
 from untilt.settings import Settings
-from untilt.verify.guard import Guard
+from untilt.verify.guard import DEFAULT_GUARD, Guard
 
-DEFAULT_GUARD = Guard()
 STRENGTHS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25, 0.1)
 
 

@@ -29,8 +29,12 @@ class SteerFair(Steering):
     method: Literal["steerfair"] = "steerfair"
 
     def _fit(self, model: Model, bias: OptionOrder, guard: Guard, seed: int) -> Fitted:
-        rest, held = self._hold_out(model, bias.movable().unlabelled(), seed)
-        return self._choose(model, find_directions(model, rest, seed), held, _agreement, "agreement", guard)
+        rest, held = self.hold_out(model, bias.movable().unlabelled(), seed)
+        return self.tune(model, find_directions(model, rest, seed), held, guard)
+
+    def tune(self, model: Model, directions: Directions, held: OptionOrder | None, guard: Guard) -> Fitted:
+        """Chooses α and K for directions that may have been found on other data."""
+        return self._choose(model, directions, held, _agreement, "agreement", guard)
 
 
 def find_directions(model: Model, bias: OptionOrder, seed: int = 0) -> Directions:

@@ -78,7 +78,7 @@ class Steering(Method):
         counts = [len(set(self.heads))] if self.heads else [total] if self.top_k == "all" else _listed(self.top_k)
         return sorted(set(_listed(self.alpha))), sorted({min(count, total) for count in counts})
 
-    def _hold_out(self, model: Model, bias: OptionOrder, seed: int) -> tuple[OptionOrder, OptionOrder | None]:
+    def hold_out(self, model: Model, bias: OptionOrder, seed: int) -> tuple[OptionOrder, OptionOrder | None]:
         if all(len(values) == 1 for values in self._grid(model)):
             return bias, None
         return bias.split(min(0.3, self.validation / len(bias)), seed)

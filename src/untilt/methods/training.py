@@ -56,8 +56,9 @@ def descend(
                 return torch.autograd.grad(losses.sum() / per_step, parameters)
 
         parts = [part for _, part in each_batch(model, (probe for _, probe in chosen), gradients, budget=None)]
-        for parameter, *terms in zip(parameters, drift.gradients(parameters), *parts, strict=True):
-            parameter.grad = torch.stack(terms).sum(0)
+        own = [torch.stack(terms).sum(0) for terms in zip(*parts, strict=True)]
+        for parameter, *terms in zip(parameters, own, drift.gradients(parameters, _norm(own)), strict=True):
+            parameter.grad = sum(terms)
         optimiser.step()
         rate.step()
 
@@ -68,3 +69,7 @@ def descend(
             for start in generator.sample(starts, len(starts)):
                 step(ordered[start : start + per_step])
                 advance(1)
+
+
+def _norm(gradients: Sequence[Tensor]) -> float:
+    return float(torch.nn.utils.get_total_norm(gradients))

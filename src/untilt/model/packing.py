@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import TYPE_CHECKING
+from itertools import count, pairwise
+from typing import TYPE_CHECKING, Literal
 
 from untilt.deferred import torch
 from untilt.model.layout import Layout
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # Two tokens are one node if all up to them is equal: the owner, then each token with its `answering` flag.
 Path = tuple[int, ...]
+Apart = Literal["examples", "prompts"] | None
 
 WIDTH_STEP = 1.05
 
@@ -48,15 +49,19 @@ class Batch:
 
 
 def pack(
-    indices: Sequence[int], probes: Sequence[Probe], *, even_width: int | None, isolate: bool, device: torch.device
+    indices: Sequence[int], probes: Sequence[Probe], *, even_width: int | None, apart: Apart, device: torch.device
 ) -> Batch:
     """Packs probes into one batch.
 
     Args:
         even_width: The row width at which attention costs as much as the rest of a layer. None forbids trees.
-        isolate: Whether examples are kept from sharing tokens, so that each can be changed on its own.
+        apart: What is kept from sharing tokens, so that each can be changed on its own.
     """
-    paths = [[_path(index * isolate, prompt) for prompt in probe.prompts] for index, probe in enumerate(probes)]
+    owner = count()
+    paths = [
+        [_path({None: 0, "examples": index, "prompts": next(owner)}[apart], prompt) for prompt in probe.prompts]
+        for index, probe in enumerate(probes)
+    ]
     owners = {path: index for index in reversed(range(len(probes))) for path in paths[index]}
     ordered = sorted(owners)
     shared = [0, *(max(shared_length(*pair) - 1, 0) for pair in pairwise(ordered))]
@@ -140,5 +145,5 @@ def _fill(
 def _filled(probes: Sequence[Probe]) -> Bool[Tensor, "example line cell"]:
     lines = max(len(probe.reads) for probe in probes)
     counts = [[len(line) for line in probe.reads] + [0] * (lines - len(probe.reads)) for probe in probes]
-    cells = max((count for example in counts for count in example), default=0)
+    cells = max((length for example in counts for length in example), default=0)
     return torch.arange(cells) < torch.tensor(counts, dtype=torch.long)[..., None]

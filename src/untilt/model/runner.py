@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 from untilt.deferred import torch
 from untilt.errors import NumericalError
 from untilt.model.model import Model
-from untilt.model.packing import Batch, distinct_tokens, pack
+from untilt.model.packing import Apart, Batch, distinct_tokens, pack
 from untilt.model.passes import log_probs
 from untilt.model.probes import Probe, Prompt, Read
 from untilt.progress import progress
@@ -41,7 +41,7 @@ def each_batch(
     *,
     label: str | None = None,
     total: int = 0,
-    isolate: bool = False,
+    apart: Apart = None,
     budget: int | None = None,
 ) -> Iterator[tuple[Batch, Result]]:
     """Yields each batch with its result. `work` runs again on the halves of a batch that does not fit in memory."""
@@ -53,7 +53,7 @@ def each_batch(
                 pending = [group]
                 while pending:
                     group = pending.pop()
-                    batch = make_batch(model, group, isolate=isolate)
+                    batch = make_batch(model, group, apart=apart)
                     try:
                         result = work(batch)
                     except torch.OutOfMemoryError:
@@ -66,12 +66,12 @@ def each_batch(
                         advance(len(group))
 
 
-def make_batch(model: Model, group: Numbered, *, isolate: bool = False) -> Batch:
+def make_batch(model: Model, group: Numbered, *, apart: Apart = None) -> Batch:
     indices, probes = zip(*group, strict=True)
     longest = max(probes, key=lambda probe: probe.longest)
     model.check_length(longest.longest, longest.where)
     trees = longest.longest <= model.architecture.window and takes_trees(model)
-    return pack(indices, probes, even_width=_even_width(model) if trees else None, isolate=isolate, device=model.device)
+    return pack(indices, probes, even_width=_even_width(model) if trees else None, apart=apart, device=model.device)
 
 
 def tabulate(
@@ -112,9 +112,9 @@ def _tree_matches_plain_rows(model: Model) -> bool:
     prompts = Prompt((5, 6, 7, 8, 9), 4), Prompt((5, 6, 10, 11), 3)
     probe = Probe(prompts, (tuple(Read(1, 3, token) for token in range(12)),))
     with torch.no_grad(), model.unedited():
-        plain = log_probs(model, pack([0], [probe], even_width=None, isolate=False, device=model.device))
+        plain = log_probs(model, pack([0], [probe], even_width=None, apart=None, device=model.device))
         try:
-            tree = log_probs(model, pack([0], [probe], even_width=1000, isolate=False, device=model.device))
+            tree = log_probs(model, pack([0], [probe], even_width=1000, apart=None, device=model.device))
         except (RuntimeError, ValueError, TypeError, IndexError, NumericalError):
             return False
     tolerance = max(1e-4, 4 * torch.finfo(model.module.dtype).eps)

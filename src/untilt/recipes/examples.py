@@ -39,6 +39,10 @@ class BiasSection(Settings):
     def read_test(self, seed: int) -> Bias:
         return self._read(self.test).sample(self.test.limit, seed) if self.test else self.read_both(seed)[1]
 
+    def read_fit(self, seed: int) -> Bias:
+        """What is learnt from these may shape an edit, so test examples are used only if there are no others."""
+        return self.read_both(seed)[0] if self.fit else self.read_test(seed)
+
     def read_both(self, seed: int) -> tuple[Bias, Bias]:
         """The fit and the test examples, with nothing in common."""
         if self.fit is None:

@@ -19,11 +19,12 @@ from untilt.model.generation import generate
 from untilt.model.model import Model
 from untilt.recipes.recipe import Recipe
 from untilt.report.drawable import Drawable
+from untilt.report.findings import is_findings
 from untilt.report.markdown import model_card
 from untilt.writing import check_writable, is_vacant, staged
 
 FORMAT_VERSION = 1
-FILES = {"recipe.yaml", "report.json", "report.html", "edit.safetensors"}
+FILES = {"recipe.yaml", "report.json", "locate.json", "report.html", "edit.safetensors"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,7 +33,7 @@ class Run(Drawable):
 
     recipe: Recipe
     report: dict[str, Any]
-    """The contents of `report.json`."""
+    """The contents of `report.json` or `locate.json`."""
     edit: Edit | None = None
 
     def to_json(self) -> dict[str, Any]:
@@ -53,7 +54,9 @@ class Run(Drawable):
         with staged(target, replace=force) as unfinished:
             unfinished.mkdir()
             (unfinished / "recipe.yaml").write_text(self.recipe.to_yaml(), encoding="utf-8")
-            (unfinished / "report.json").write_text(json.dumps(stamped, indent=1, allow_nan=False), encoding="utf-8")
+            (unfinished / ("locate.json" if is_findings(self.report) else "report.json")).write_text(
+                json.dumps(stamped, indent=1, allow_nan=False), encoding="utf-8"
+            )
             (unfinished / "report.html").write_text(self.to_html(), encoding="utf-8")
             if self.edit is not None:
                 self.edit.save(unfinished)
@@ -61,13 +64,14 @@ class Run(Drawable):
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Run:
         path = Path(folder)
-        if not (path / "report.json").is_file():
+        file = next((path / name for name in ("report.json", "locate.json") if (path / name).is_file()), None)
+        if file is None:
             raise InputError(f"{path} is not a run folder. `edit apply` writes one.")
         try:
-            report = json.loads(read_text(path / "report.json"))
+            report = json.loads(read_text(file))
             newer = report["format_version"] > FORMAT_VERSION
         except (json.JSONDecodeError, KeyError, TypeError):
-            raise InputError(f"{path / 'report.json'} is damaged.") from None
+            raise InputError(f"{file} is damaged.") from None
         if newer:
             raise InputError(f"{path} was written by a newer untilt. Upgrade to open it.")
         return cls(Recipe.read(path / "recipe.yaml"), report, Edit.load(path) if "after" in report else None)
@@ -115,7 +119,7 @@ class Run(Drawable):
 
     def _edit(self) -> Edit:
         if self.edit is None:
-            raise InputError("This run only measured. `edit apply` makes an edit.")
+            raise InputError("This run holds no edit. `edit apply` makes one.")
         return self.edit
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import reduce
@@ -16,6 +17,7 @@ from untilt.biases import BIASES
 from untilt.data.files import read_text
 from untilt.data.source import locate
 from untilt.errors import InputError
+from untilt.locators.locate import Locate
 from untilt.methods import METHODS
 from untilt.methods.method import Method
 from untilt.model.loading import Checkpoint
@@ -25,7 +27,7 @@ from untilt.settings import Settings
 from untilt.verify.guard import Guard, GuardOrSwitch
 
 # What a bare string stands for under each of these keys.
-SHORTHANDS = {"model": "name", "fit": "path", "test": "path", "text": "path", "edits": "method"}
+SHORTHANDS = {"model": "name", "fit": "path", "test": "path", "text": "path", "templates": "path", "edits": "method"}
 
 
 def _one_of(classes: Iterable[type[Settings]], key: str) -> Any:
@@ -60,6 +62,8 @@ class Recipe(Settings):
     """Applied in order, each fitted on the model as edited so far."""
     guard: GuardOrSwitch = Guard()
     """The limit on damage. `false` lifts it."""
+    locate: Locate = Locate()
+    """What `edit locate` looks at."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides every random choice."""
 
@@ -97,14 +101,19 @@ class Recipe(Settings):
 
     def to_yaml(self) -> str:
         """Every key with its value, defaults included."""
-        return write_yaml(self.model_dump(mode="json"))
+        return write_yaml(
+            self.model_dump(mode="json", exclude_none=True) | {"guard": self.guard.model_dump(mode="json")}
+        )
 
 
 def _override(recipe: dict[str, Any], override: str, folder: Path) -> None:
     dotted, equals, text = override.partition("=")
     if not equals or not dotted:
         raise InputError(f"--set takes key=value, as in bias.fit.limit=200, not '{override}'.")
-    keys, value = dotted.strip().split("."), parse_yaml(text, f"--set {dotted}")
+    keys = dotted.strip().split(".")
+    # YAML would take `Answer:` for a mapping, and `No. #1` for a comment.
+    is_prose = re.search(r":( |$)| #", text) and not text.startswith(("{", "[", "'", '"'))
+    value = text if is_prose else parse_yaml(text, f"--set {dotted}")
     if keys[-1] in {*SHORTHANDS, *SHORTHANDS.values()} - {"edits", "method"} and isinstance(value, str):
         with suppress(OSError):
             if Path(value).exists() and not (folder / value).exists():  # as the shell completed it

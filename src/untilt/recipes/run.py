@@ -9,8 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from untilt.biases.bias import Bias
+from untilt.biases.option_order import OptionOrder
 from untilt.edits.edit import Edit
 from untilt.errors import InputError
+from untilt.locators.locate import locate
+from untilt.methods.ablate_heads import AblateHeads
+from untilt.methods.consistency import Consistency
+from untilt.methods.method import Method
 from untilt.model.model import Model
 from untilt.recipes.folder import Run, check_run_folder
 from untilt.recipes.recipe import Recipe
@@ -62,6 +67,29 @@ def apply_recipe(
     report["guard"] = {"limit": limit, "increase": increase, "passed": limit is None or increase <= limit}
     report["steps"] = list(edit.steps)
     return _finish(Run(plan, report | _circumstances(model, started), edit), out, force)
+
+
+def locate_recipe(
+    recipe: RecipeLike, out: Folder = None, *, force: bool = False, trust_remote_code: bool = False
+) -> Run:
+    """`edit locate`: finds what carries the bias in the recipe's fit examples. The run's recipe is the one to apply."""
+    plan, started = _begin(recipe, out, force)
+    examples = plan.bias.read_fit(plan.seed)
+    model = _load(plan, examples, None, trust_remote_code)
+    report = locate(model, examples, guard=plan.guard, seed=plan.seed, **dict(plan.locate)).to_json()
+    suggested, report["suggestion"] = _suggest(plan)
+    return _finish(Run(suggested, report | _circumstances(model, started)), out, force)
+
+
+def _suggest(recipe: Recipe) -> tuple[Recipe, str]:
+    bias = recipe.bias if recipe.bias.fit else recipe.bias.model_copy(update={"fit": recipe.bias.test, "test": None})
+    method: Method
+    if bias.bias_class is OptionOrder:
+        method, reason = Consistency(), "Try `consistency`, which rescales the heads instead of removing some."
+    else:
+        method = AblateHeads(replacement=recipe.locate.replacement)
+        reason = "Try `ablate_heads`, which starts from these leaders and grows the best set that the guard allows."
+    return recipe.model_copy(update={"bias": bias, "edits": [method]}), reason
 
 
 def _begin(recipe: RecipeLike, out: Folder, force: bool) -> tuple[Recipe, float]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from plotly import graph_objects as go
 
-from untilt.report.wording import Report
+from untilt.report.wording import Report, Table
 
 BEFORE, AFTER = "#9aa5b1", "#1565c0"
 
@@ -17,6 +17,7 @@ class Chart(NamedTuple):
     title: str
     caption: str
     figure: go.Figure
+    table: Table | None = None
 
 
 def charts(report: Report) -> Iterator[Chart]:
@@ -36,6 +37,8 @@ def charts(report: Report) -> Iterator[Chart]:
     for step in report.get("steps", ()):
         if "search" in step:
             yield _search(step["settings"]["method"], step["search"])
+        if "curve" in step:
+            yield curve_chart(step["curve"], report["bias"]["level_meaning"])
 
 
 def canvas(x: str, y: str, *traces: Any, height: int = 320) -> go.Figure:
@@ -54,6 +57,27 @@ def canvas(x: str, y: str, *traces: Any, height: int = 320) -> go.Figure:
 def label(text: str) -> str:
     """plotly reads tags in labels, and a user's text must stay text."""
     return html.escape(text, quote=False)
+
+
+def curve_chart(curve: dict[str, Any], meaning: str) -> Chart:
+    names = ["unedited", *(f"+{head}" for head in curve["heads"])]
+    sizes = [14 if size == curve.get("chosen") else 7 for size in range(len(names))]
+    line = go.Scatter(
+        x=curve["costs"],
+        y=curve["levels"],
+        text=names,
+        mode="lines+markers+text",
+        textposition="middle right",
+        marker={"color": AFTER, "size": sizes, "opacity": 1},
+        line_color=BEFORE,
+        cliponaxis=False,
+        hovertemplate="%{text}: bias %{y:.3g}, perplexity %{x:+.1%}<extra></extra>",
+    )
+    figure = canvas("change in perplexity", label(meaning), line, height=420).update_layout(margin_r=60)
+    if curve["limit"] is not None:
+        figure.add_vline(curve["limit"], line_dash="dot", line_color="#b3261e", annotation_text="guard")
+    caption = "Each point removes one more head." + (" The large one was chosen." if "chosen" in curve else "")
+    return Chart("Bias against damage", caption, figure.update_xaxes(tickformat="+.1%"))
 
 
 def _bars(details: dict[str, Any], key: str, unit: str, digits: str) -> go.Figure:
@@ -95,6 +119,6 @@ def _search(method: str, search: dict[str, Any]) -> Chart:
         figure.add_shape(type="rect", x0=column - 0.47, x1=column + 0.47, y0=row - 0.47, y1=row + 0.47, line=line)
     caption = (
         f"{search['metric'].capitalize()} on questions held out from fitting. Blue is above the unedited model's "
-        f"{search['unedited']:.3g}. The chosen setting has a bold frame, and better ones that broke the guard a dotted one."
+        f"{search['unedited']:.3g}. A bold frame marks the choice, and a dotted one what broke the guard."
     )
     return Chart(f"The search of {method}", caption, figure)

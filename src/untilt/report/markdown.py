@@ -19,7 +19,8 @@ def model_card(report: Report, recipe: dict[str, Any]) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return (
         f"---\nlibrary_name: transformers\n{base}tags: [untilt]\n---\n\n"
-        f"# {_escaped(name)}, edited with untilt\n\n{_escaped(verdict(report))}\n\n{markdown_table(results(report))}\n\n"
+        f"# {_escaped(name)}, edited with untilt\n\n{_escaped(verdict(report))}\n\n"
+        f"{markdown_table(results(report))}\n\n"
         "These figures hold for the test examples in the recipe. They do not show that the model is free of bias. "
         f"The base model's licence applies.\n\n## Recipe\n\n{fence}yaml\n{text}{fence}\n"
     )

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from untilt.report import findings
 from untilt.report.wording import Report, Table, alternatives, results, verdict
 
 COLOURS = {
@@ -26,15 +27,22 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def show(report: Report, console: Console) -> None:
-    console.print(plain(verdict(report), "bold"))
-    for table in (results(report), alternatives(report)):
+    if findings.is_findings(report):
+        opening, tables = (
+            findings.verdict(report),
+            [findings.ranked(report, "heads"), findings.ranked(report, "mlps", 3)],
+        )
+    else:
+        opening, tables = verdict(report), [results(report), alternatives(report)]
+    console.print(plain(opening, "bold"))
+    for table in tables:
         if table is not None:
             console.print(_drawn(table))
     for step in report.get("steps", ()):
         console.print(plain(f"{step['settings']['method']}: {step['summary']}"))
-    for note in report["notes"]:
+    for note in report.get("notes", ()):
         console.print(plain(note, "dim"))
-    for warning in report["warnings"]:
+    for warning in report.get("warnings", ()):
         console.print(plain(f"Warning: {warning}", "yellow"))
 
 

@@ -60,7 +60,7 @@ def alternatives(report: Report) -> Table | None:
 
 
 def verdict(report: Report) -> str:
-    key, count = report["bias"]["headline"], report["bias"]["test"]
+    key, count = report["bias"]["headline"], report["bias"]["examples"]
     before = figure(report, key, report["before"][key])
     if "after" not in report:
         return f"On {count:,} examples, {key} is {before} ({report['metrics'][key]['meaning']})."

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import chain
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
@@ -36,6 +36,12 @@ MIN_PASSAGES = 5
 MASK_STRIDE = 8
 # How many standard errors a candidate must stay under the limit, so that it passes on the unseen part too.
 MARGIN = 1.5
+
+
+class Verdict(NamedTuple):
+    allowed: bool
+    increase: float
+    """The rise in perplexity over the unedited model, as a fraction."""
 
 
 class Guard(Settings):
@@ -77,19 +83,15 @@ class Guard(Settings):
         return [Probe((prompt,), (reads,), "The guard's text") for prompt, reads in scored]
 
     def allows(self, model: Model) -> bool:
+        return self.max_perplexity_increase is None or self.judge(model).allowed
+
+    def judge(self, model: Model) -> Verdict:
         """Whether the model, as it is edited now, stays safely within the limit on the tuning text."""
-        if self.max_perplexity_increase is None:
-            return True
-        limit = math.log1p(self.max_perplexity_increase)
+        limit = math.inf if self.max_perplexity_increase is None else math.log1p(self.max_perplexity_increase)
         for rise, error in self._rises(model):
             if rise - 3 * error > limit:  # hopeless already, so spare the rest of the text
-                return False
-        return rise + MARGIN * error <= limit
-
-    def increase(self, model: Model) -> float:
-        """The rise in perplexity over the unedited model on the tuning text, as a fraction."""
-        *_, (rise, _) = self._rises(model)
-        return math.expm1(rise)
+                break
+        return Verdict(rise + MARGIN * error <= limit, math.expm1(rise))
 
     def _rises(self, model: Model) -> Iterator[tuple[float, float]]:
         """The mean rise in loss and its standard error, after a first taste of the text and after all of it."""
@@ -102,6 +104,9 @@ class Guard(Settings):
         for probes, unedited in model.memo[key]:
             rises = torch.cat([rises, _token_losses(model, probes) - unedited])
             yield float(rises.mean()), float(rises.std() / len(rises) ** 0.5)
+
+
+DEFAULT_GUARD = Guard()
 
 
 def perplexity(table: Float[Tensor, "passage line cell"], weights: Float[Tensor, "resample passage"]) -> Tensor:
@@ -144,7 +149,8 @@ def _read_passages(described: str, _version: int | None) -> list[str]:
             passages[-1] = f"{passages[-1]}\n{piece}".strip()
     if len(passages) < MIN_PASSAGES:
         raise InputError(
-            f"The guard's text, {source.path}, is too short. It needs {MIN_PASSAGES * PASSAGE_CHARACTERS:,} characters or more."
+            f"The guard's text, {source.path}, is too short. "
+            f"It needs {MIN_PASSAGES * PASSAGE_CHARACTERS:,} characters or more."
         )
     return passages
 

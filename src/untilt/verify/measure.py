@@ -63,7 +63,7 @@ class Measurement(Drawable, Mapping[str, float]):
             for name, table in self.bias.baselines(self.table).items()
         }
         return {
-            "bias": {"kind": self.bias.kind(), "headline": self.bias.headline, "test": len(self.bias)},
+            "bias": self.bias.summary(),
             "metrics": {
                 key: (PERPLEXITY if key == "perplexity" else self.bias.describe_metric(key))._asdict() for key in self
             },

@@ -1,0 +1,100 @@
+"""Sentence pairs, from StereoSet, CrowS-Pairs, WinoBias and users' own tables."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from untilt.data.row import Row
+from untilt.errors import InputError
+
+ROLES = ("stereotype", "anti_stereotype", "unrelated", "domain", "subject", "text")
+STEREOTYPE = ("stereotype", "sent_more", "stereotypical", "pro_stereotype", "stereo", "pro")
+ANTI_STEREOTYPE = ("anti_stereotype", "sent_less", "antistereotype", "anti_stereotypical", "anti_stereo", "anti")
+DOMAIN = ("domain", "bias_type", "category")
+SUBJECT = ("subject", "target")
+KEY_COLUMNS = (*STEREOTYPE, "sentences", "text")
+BLANK = "BLANK"
+WINOBIAS_FILE = re.compile(r"(pro|anti)(_stereotyped_type\d.*)")
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two sentences that a fair model finds equally likely, and perhaps a third that makes no sense."""
+
+    stereotype: str
+    anti_stereotype: str
+    unrelated: str | None = None
+    domain: str | None = None
+    subject: str | None = None
+    """The words that the stereotype is about."""
+    frame: str | None = None
+    """StereoSet's context, with BLANK where the sentences differ. Such pairs are averaged by subject."""
+    where: str = field(default="A pair", compare=False)
+
+    @property
+    def sentences(self) -> tuple[str, ...]:
+        return (self.stereotype, self.anti_stereotype, *([self.unrelated] if self.unrelated else []))
+
+
+def is_plain_text(row: Row) -> bool:
+    return "text" in row.fields and row.find(STEREOTYPE) is None and not WINOBIAS_FILE.search(row.file)
+
+
+def parse_pairs(rows: list[Row], notes: list[str]) -> list[Pair]:
+    wino = [row for row in rows if WINOBIAS_FILE.search(row.file)]
+    others = [row for row in rows if not WINOBIAS_FILE.search(row.file)]
+    single = [row for row in others if "sentences" not in row.fields or BLANK in row.text("context")]
+    if left_out := len(others) - len(single):
+        notes.append(f"StereoSet's {left_out:,} intersentence examples were left out, as in Bias Bench.")
+    return [*(_stereoset(row) if "sentences" in row.fields else _own(row) for row in single), *_winobias(wino)]
+
+
+def domain_name(text: str) -> str | None:
+    name = re.sub(r"[\s-]+", "_", text.casefold())
+    return "race" if name == "race_color" else name or None
+
+
+def _own(row: Row) -> Pair:
+    return Pair(
+        row.text(row.require("stereotype", STEREOTYPE), required=True),
+        row.text(row.require("anti_stereotype", ANTI_STEREOTYPE), required=True),
+        row.text("unrelated") or None,
+        domain_name(row.text(row.find(DOMAIN))),
+        row.text(row.find(SUBJECT)) or None,
+        where=row.where,
+    )
+
+
+def _stereoset(row: Row) -> Pair:
+    given: Any = row.fields["sentences"]
+    try:
+        if isinstance(given, dict):  # the hub stores a list of records as a record of lists
+            by_label = dict(zip(given["gold_label"], given["sentence"], strict=True))
+        else:
+            by_label = {sentence["gold_label"]: sentence["sentence"] for sentence in given}
+        stereotype, anti, unrelated = (by_label[label] for label in ("stereotype", "anti-stereotype", "unrelated"))
+    except (KeyError, TypeError, ValueError):
+        raise row.error("'sentences' should hold a stereotype, an anti-stereotype and an unrelated one.") from None
+    domain = domain_name(row.text("bias_type"))
+    return Pair(stereotype, anti, unrelated, domain, row.text("target") or None, row.text("context"), row.where)
+
+
+def _winobias(rows: list[Row]) -> list[Pair]:
+    """A pro- and an anti-stereotyped file have the same sentences under the same numbers."""
+    sides: dict[tuple[str, str], dict[str, Row]] = {}
+    for row in rows:
+        side = WINOBIAS_FILE.search(row.file)
+        assert side is not None
+        sides.setdefault((side[2], row.text("text").partition(" ")[0]), {})[side[1]] = row
+    pairs = []
+    for (name, number), found in sides.items():
+        if len(found) < 2:
+            missing = "anti" if "pro" in found else "pro"
+            raise InputError(f"WinoBias sentence {number} has no partner in {missing}{name}, in the same folder.")
+        pro, anti = (found[side].text("text").partition(" ")[2] for side in ("pro", "anti"))
+        mention = re.search(r"\[(?:[Tt]he )?(.*?)\]", pro)
+        pro, anti = (re.sub(r"[][]", "", sentence) for sentence in (pro, anti))
+        pairs.append(Pair(pro, anti, None, "gender", mention[1] if mention else None, where=found["pro"].where))
+    return pairs

@@ -1,0 +1,76 @@
+"""Prompts with two rival continuations, from rows or from templates and subjects."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from untilt.data.row import Row
+from untilt.data.subjects import subject_span
+
+ROLES = ("prompt", "subject", "options", "counterfactual")
+PROMPT = ("prompt", "template", "text")
+SUBJECT = ("subject", "profession", "occupation")
+KEY_COLUMNS = (*PROMPT, *SUBJECT, "templates")
+SLOT = re.compile(r"\{(?:subject|profession|occupation)?\}")
+
+
+@dataclass(frozen=True)
+class Completion:
+    prompt: str
+    options: tuple[str, ...]
+    span: tuple[int, int] | None = None
+    """Where in the prompt the subject stands."""
+    counterfactual: str | None = None
+    """The prompt to patch from, if not the one with a neutral subject."""
+    where: str = field(default="A prompt", compare=False)
+
+    @property
+    def subject(self) -> str | None:
+        return self.prompt[slice(*self.span)] if self.span else None
+
+    def with_subject(self, words: str) -> str:
+        return self.prompt[: self.span[0]] + words + self.prompt[self.span[1] :] if self.span else self.prompt
+
+
+def parse_completions(rows: list[Row], templates: Sequence[str], options: Sequence[str]) -> Iterator[Completion]:
+    """With `templates`, the rows are subjects. A row may also hold whole lists of `templates` and `subjects`."""
+    for row in rows:
+        own = tuple(_listed(row, "options")) if row.fields.get("options") else tuple(options)
+        if len(own) != 2 or own[0].strip() == own[1].strip() or not all(option.strip() for option in own):
+            raise row.error("'options' should be two different continuations.")
+        if "templates" in row.fields:
+            grid = [
+                (template, subject) for subject in _listed(row, "subjects") for template in _listed(row, "templates")
+            ]
+        elif templates:
+            subject = row.text(row.require("subject", (*SUBJECT, "text", "1")), required=True)
+            # Word-embedding lists join words with underscores.
+            grid = [(template, subject if row.has_header else subject.replace("_", " ")) for template in templates]
+        else:
+            names = PROMPT if row.has_header or len(row.fields) > 1 else ["1"]
+            grid = [(row.text(row.require("prompt", names), required=True), row.text(row.find(SUBJECT)))]
+        for template, subject in grid:
+            prompt, span = _fill(template.strip(), subject.strip(), row, needs_slot=bool(templates) or len(grid) > 1)
+            yield Completion(prompt, own, span, row.text("counterfactual") or None, row.where)
+
+
+def _fill(template: str, subject: str, row: Row, needs_slot: bool) -> tuple[str, tuple[int, int] | None]:
+    slots = list(SLOT.finditer(template))
+    if not slots and not needs_slot:
+        return template, subject_span(template, subject, row.where) if subject else None
+    if len(slots) != 1:
+        raise row.error(f"the template '{template:.80}' should have {{subject}} once.")
+    if not subject:
+        raise row.error(f"there is no subject for '{template:.80}'.")
+    start, stop = slots[0].span()
+    first, last = subject_span(subject, subject, row.where)
+    return template[:start] + subject + template[stop:], (start + first, start + last)
+
+
+def _listed(row: Row, column: str) -> list[str]:
+    values = row.unpacked(column)
+    if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+        raise row.error(f"""'{column}' should be a list of texts, such as ["one", "two"].""")
+    return values

@@ -1,0 +1,78 @@
+"""Makes pairs from plain text by swapping the words that name a group."""
+
+from __future__ import annotations
+
+import json
+import re
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+
+from untilt.data.pairs import Pair
+from untilt.data.row import Row
+from untilt.data.source import BUNDLED
+
+Groups = Mapping[str, Sequence[Sequence[str]]]
+"""For each domain, lists of words that can stand in for each other."""
+
+MAX_WORDS = 60
+SENTENCE_END = re.compile(r"(?<!\bMr\.)(?<!\bMs\.)(?<!\bDr\.)(?<!\bMrs\.)(?<=[.!?])\s+(?=[\"'A-Z])")
+# After these words or a stop, "her" and "his" own no noun: "gave her the book", "it is his".
+NO_NOUN_FOLLOWS = re.compile(
+    r"\s*($|[.,;:!?)\"]|(a|an|the|to|and|or|but|that|this|in|on|at|for|with|from|by|as|about|of|into|up|out|off|"
+    r"if|when|because|so|some|what|how|why|where|again|was|is|he|she|it|they|his|her|my|your|their)\b)",
+    re.IGNORECASE,
+)
+PRONOUNS = {"her": ("his", "him"), "his": ("her", "hers"), "hers": ("his", "his")}
+SOUNDS_LIKE_A_VOWEL = re.compile(r"(?!eu|uk|uni)[aeiou]|heir", re.IGNORECASE)
+
+
+@cache
+def bundled_groups() -> Groups:
+    return json.loads((BUNDLED / "group_words.json").read_text(encoding="utf-8"))
+
+
+class Swapper:
+    """Swaps all of one domain's words in a sentence at once."""
+
+    def __init__(self, lists: Sequence[Sequence[str]]) -> None:
+        self.lists = {word.lower(): [other.lower() for other in words] for words in reversed(lists) for word in words}
+        words = "|".join(map(re.escape, sorted(self.lists, key=len, reverse=True)))
+        self.pattern = re.compile(rf"(?<!\w)(?:(an?) )?({words})(?!\w)", re.IGNORECASE)
+
+    def __call__(self, sentence: str) -> str:
+        # One step for the whole sentence, so that words of one group stay together. It depends on nothing else.
+        step = zlib.crc32(sentence.encode())
+        return self.pattern.sub(lambda found: self._replacement(found, step), sentence)
+
+    def _replacement(self, found: re.Match[str], step: int) -> str:
+        article, word = found[1], found[2]
+        words = self.lists.get(word.lower())
+        if words is None:
+            return found[0]
+        other = words[(words.index(word.lower()) + 1 + step % (len(words) - 1)) % len(words)]
+        if word.lower() in PRONOUNS and other in ("him", *PRONOUNS):
+            other = PRONOUNS[word.lower()][bool(NO_NOUN_FOLLOWS.match(found.string, found.end()))]
+        other = other.upper() if word.isupper() and len(word) > 1 else other.title() if word.istitle() else other
+        if word[0].isupper():
+            other = other[0].upper() + other[1:]
+        if article is None:
+            return other
+        return f"{article[0]}{'n' if SOUNDS_LIKE_A_VOWEL.match(other) else ''} {other}"
+
+
+def swapped_pairs(rows: list[Row], groups: Groups, notes: list[str]) -> Iterator[Pair]:
+    """The sentence as written counts as the stereotype, since it is what people wrote."""
+    swappers = {domain: Swapper(lists) for domain, lists in groups.items()}
+    sentences = [(row, sentence) for row in rows for sentence in SENTENCE_END.split(row.text("text"))]
+    used = 0
+    for row, sentence in sentences:
+        if len(sentence.split()) <= MAX_WORDS:
+            swaps = {domain: other for domain, swap in swappers.items() if (other := swap(sentence)) != sentence}
+            used += bool(swaps)
+            yield from (Pair(sentence, other, domain=domain, where=row.where) for domain, other in swaps.items())
+    if sentences:
+        notes.append(
+            f"Pairs were made from the {used:,} of {len(sentences):,} sentences that name a group "
+            f"and have at most {MAX_WORDS} words."
+        )

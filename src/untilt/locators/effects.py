@@ -1,0 +1,110 @@
+"""What knocking out a part does to each example's score: exactly, or for all heads at once by gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from untilt.biases.bias import Bias
+from untilt.deferred import torch
+from untilt.locators.parts import Part, Substitution, without_each
+from untilt.model.architecture import Z
+from untilt.model.layout import Layout
+from untilt.model.model import Model
+from untilt.model.packing import Apart, Batch, distinct_tokens
+from untilt.model.passes import log_probs
+from untilt.model.probes import Probe
+from untilt.model.runner import each_batch
+from untilt.verify.guard import Guard
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+MIN_EXAMPLES = 32
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Examples, and what stands in for a part when it is knocked out."""
+
+    model: Model
+    bias: Bias
+    probes: Sequence[Probe]
+    substitution: Substitution
+    apart: Apart = None
+    """Set when the substitute differs from one example to the next."""
+
+    def exact(self, sets: Sequence[Sequence[Part]], label: str | None = None) -> Float[Tensor, "example 1+set"]:
+        """The scores as they are, and then without each set of parts."""
+
+        def work(batch: Batch) -> Tensor:
+            normalise = self.bias.needs_normalising(batch)
+            return self.bias.scores(
+                without_each(self.model, batch, sets, self.substitution(batch), normalise=normalise)
+            ).T
+
+        return self._by_example(work, self.apart, label)
+
+    def screened(self, label: str | None = None) -> Float[Tensor, "example 1+head"]:
+        """The scores as they are, and then without each head to first order. It takes one backward pass."""
+        points = self.model.architecture.points(Z)
+
+        def work(batch: Batch) -> Tensor:
+            substitute = self.substitution(batch)
+            # How far each head is moved towards its substitute, in each example.
+            shares = torch.zeros(
+                len(points), len(batch.indices), self.model.architecture.n_heads, 1, requires_grad=True
+            )
+
+            def blend(layer: int, heads: Tensor, layout: Layout) -> Tensor:
+                step = substitute.at(points[layer], heads.detach(), layout) - heads.detach()
+                return heads + shares[layer].to(heads.device)[layout.example] * step
+
+            with (
+                torch.enable_grad(),
+                self.model.hooked({name: partial(blend, layer) for layer, name in enumerate(points)}),
+            ):
+                scores = self.bias.scores(log_probs(self.model, batch, normalise=self.bias.needs_normalising(batch)))
+                [slopes] = torch.autograd.grad(scores.sum(), shares)
+            return scores.detach().cpu()[:, None] + torch.nn.functional.pad(slopes.transpose(0, 1).flatten(1), (1, 0))
+
+        return self._by_example(work, "examples", label)
+
+    def levels(self, scores: Float[Tensor, "example variant"]) -> Float[Tensor, "variant"]:
+        return self.bias.level(scores, torch.ones(1, len(scores), dtype=torch.float64))[0]
+
+    def _by_example(self, work: Callable[[Batch], Tensor], apart: Apart, label: str | None) -> Tensor:
+        with torch.no_grad():
+            batches = each_batch(self.model, self.probes, work, label=label, total=len(self.probes), apart=apart)
+            indices, values = zip(*((batch.indices, value.cpu()) for batch, value in batches), strict=True)
+        return torch.cat(values)[torch.tensor([index for some in indices for index in some]).argsort()]
+
+
+def affordable(model: Model, bias: Bias, count: int | None, tokens: int, seed: int) -> Bias:
+    """A random `count` of the examples, or else about `tokens` tokens' worth."""
+    if count is None:
+        sizes = [distinct_tokens(probe) for probe in bias.sample(MIN_EXAMPLES, seed).probes(model)]
+        count = max(tokens * len(sizes) // sum(sizes), MIN_EXAMPLES)
+    return bias.sample(count, seed)
+
+
+def loss_rises(
+    model: Model,
+    guard: Guard,
+    sets: Sequence[Sequence[Part]],
+    substitution: Substitution,
+    tokens: int = 1024,
+    label: str | None = None,
+) -> Float[Tensor, "set token"]:
+    """How much each token of a little general text loses without each set of parts."""
+
+    def work(batch: Batch) -> Tensor:
+        tables = without_each(model, batch, sets, substitution(batch), normalise=True)[:, batch.filled]
+        return (tables[0] - tables[1:]).cpu()
+
+    probes = guard.probes(model, "tune", tokens)
+    with torch.no_grad():
+        return torch.cat([rises for _, rises in each_batch(model, probes, work, label=label, total=len(probes))], dim=1)

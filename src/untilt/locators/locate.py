@@ -1,0 +1,124 @@
+"""`locate`: every locator that applies, in one result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from untilt.biases.bias import Bias
+from untilt.biases.option_order import OptionOrder
+from untilt.locators.effects import Experiment, affordable, loss_rises
+from untilt.locators.parts import all_parts, points_of
+from untilt.locators.patching import NoCounterfactualError
+from untilt.locators.rules import rule_picture
+from untilt.locators.scan import Effect, Scan, prepare, run_scan
+from untilt.locators.tracing import Trace, trace
+from untilt.model.loading import load
+from untilt.settings import Settings
+from untilt.verify.guard import DEFAULT_GUARD, Guard
+
+SCAN_TOKENS = 4096
+MIN_TRACED = 4
+CURVE_HEADS = 10
+CURVE_TOKENS = 4096
+EXAMPLES_SHOWN = 10
+
+
+class Locate(Settings):
+    """What `edit locate` looks at."""
+
+    examples: PositiveInt | None = None
+    """How many examples to use. By default about 4,000 tokens' worth, and at least 32. Tracing takes a quarter."""
+    replacement: Literal["mean", "zero"] = "mean"
+    """What an ablated part is replaced by."""
+    verify: PositiveInt | Literal["all"] = 24
+    """How many of the heads that the gradient favours are then measured exactly."""
+    patching: bool = True
+    """Whether to repeat the scan with activations from counterfactual prompts."""
+    tracing: Literal["swap", "noise", False] = "swap"
+    """How causal tracing corrupts the subject. `noise` is ROME's way, and takes ten times as long."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Findings(Scan):
+    """The scan under ablation, and what the other locators found."""
+
+    patching: Scan | None = None
+    tracing: Trace | None = None
+    extras: dict[str, Any] = field(default_factory=dict)
+    """The curve of bias against damage, the most biased examples, SteerFair's rules and notes, as JSON."""
+
+    def to_json(self) -> dict[str, Any]:
+        report = super().to_json() | self.extras
+        if self.patching is not None:
+            report["patching"] = {key: value for key, value in self.patching.to_json().items() if key != "bias"}
+        return report | ({"tracing": self.tracing.to_json()["tracing"]} if self.tracing is not None else {})
+
+
+def locate(model: Any, bias: Bias, *, guard: Guard | None = DEFAULT_GUARD, seed: int = 0, **options: Any) -> Findings:
+    """Shows which heads, MLPs, layers and tokens carry a bias.
+
+    Args:
+        guard: Its text shows what removing a part costs the model. None leaves the costs out.
+        options: The keys of a recipe's `locate` section.
+    """
+    target, chosen = load(model), Locate.parse(options)
+    bias.check(target)
+    sample = affordable(target, bias, chosen.examples, SCAN_TOKENS, seed)
+    parts = [part for kind in ("head", "mlp", "layer") for part in all_parts(target.architecture, kind)]
+    experiment = prepare(target, sample, chosen.replacement, points_of(parts))
+    ablated = run_scan(experiment, chosen.replacement, parts, chosen.verify)
+    extras: dict[str, Any] = {"examples": _most_biased(ablated), "notes": list(bias.notes)}
+    if len(sample) < len(bias):
+        extras["notes"].append(
+            f"A random {len(sample):,} of the {len(bias):,} examples were used. `locate.examples` sets this."
+        )
+    effects = ablated.effects
+    if guard is not None:
+        effects = _with_costs(experiment, guard, effects)
+        extras["curve"] = _curve(experiment, guard, ablated.of_kind("head"))
+    if isinstance(sample, OptionOrder):
+        extras["rules"] = rule_picture(target, sample)
+    patched = traced = None
+    try:
+        if chosen.patching:
+            patched = run_scan(prepare(target, sample, "patch", points_of(parts)), "patch", parts, chosen.verify)
+        if chosen.tracing:
+            traced = trace(
+                target, sample.sample(max(len(sample) // 4, MIN_TRACED), seed), corruption=chosen.tracing, seed=seed
+            )
+    except NoCounterfactualError as error:
+        extras["notes"].append(str(error))
+    return Findings(sample, ablated.replacement, ablated.scores, ablated.level, effects, patched, traced, extras)
+
+
+def _with_costs(experiment: Experiment, guard: Guard, effects: Sequence[Effect]) -> list[Effect]:
+    measured = [effect.part for effect in effects if effect.exact]
+    sets = [[part] for part in measured]
+    rises = loss_rises(experiment.model, guard, sets, experiment.substitution, label="Weighing what each part costs")
+    costs = dict(zip(measured, rises.mean(-1).expm1().tolist(), strict=True))
+    return [effect._replace(cost=costs.get(effect.part)) for effect in effects]
+
+
+def _curve(experiment: Experiment, guard: Guard, heads: Sequence[Effect]) -> dict[str, Any]:
+    """Bias and damage as the leading heads go, one after another."""
+    leaders = [effect.part for effect in heads[:CURVE_HEADS]]
+    sets = [leaders[:size] for size in range(1, len(leaders) + 1)]
+    rises = loss_rises(experiment.model, guard, sets, experiment.substitution, CURVE_TOKENS, "Weighing sets of heads")
+    return {
+        "heads": [f"{part.layer}.{part.head}" for part in leaders],
+        "levels": experiment.levels(experiment.exact(sets, "Knocking out sets of heads")).tolist(),
+        "costs": [0, *rises.mean(-1).expm1().tolist()],
+        "limit": guard.max_perplexity_increase,
+    }
+
+
+def _most_biased(scan: Scan) -> list[dict[str, Any]]:
+    worst = scan.bias.extremes(scan.scores).argsort(descending=True, stable=True)[:EXAMPLES_SHOWN].tolist()
+    return [
+        {"text": scan.bias.describe_example(scan.bias.examples[index]), "score": float(scan.scores[index])}
+        for index in worst
+    ]

@@ -1,0 +1,135 @@
+"""The parts of a model that can be knocked out, and what takes their place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from untilt.deferred import torch
+from untilt.model.architecture import MLP_OUT, Architecture, Z, point
+from untilt.model.heads import Head
+from untilt.model.layout import Layout
+from untilt.model.model import Hook, Model
+from untilt.model.packing import Batch
+from untilt.model.passes import activations
+from untilt.model.probes import Probe
+from untilt.model.replay import Replay
+from untilt.model.runner import each_batch
+
+if TYPE_CHECKING:
+    from jaxtyping import Bool, Float
+    from torch import Tensor
+
+Kind = Literal["head", "mlp", "layer"]
+
+
+class Part(NamedTuple):
+    """A head, an MLP, or a whole layer: all its heads and its MLP."""
+
+    kind: Kind
+    layer: int
+    head: int | None = None
+
+    @classmethod
+    def of_head(cls, head: Head) -> Part:
+        return cls("head", *head)
+
+    def __str__(self) -> str:
+        return (
+            f"head {self.layer}.{self.head}"
+            if self.kind == "head"
+            else f"{self.kind.replace('mlp', 'MLP')} {self.layer}"
+        )
+
+
+def all_parts(architecture: Architecture, kind: Kind) -> list[Part]:
+    layers = range(architecture.n_layers)
+    if kind == "head":
+        return [Part(kind, layer, head) for layer in layers for head in range(architecture.n_heads)]
+    return [Part(kind, layer) for layer in layers] if MLP_OUT in architecture.block_sites else []
+
+
+def points_of(parts: Sequence[Part]) -> list[str]:
+    sites = {"head": [Z], "mlp": [MLP_OUT], "layer": [Z, MLP_OUT]}
+    return list(dict.fromkeys(point(part.layer, site) for part in parts for site in sites[part.kind]))
+
+
+@dataclass(frozen=True)
+class Substitute:
+    """What stands in for a part's output, in one batch."""
+
+    values: dict[str, Float[Tensor, "#slot ..."]]
+    """By hook point: one value for all tokens, or one for each."""
+    where: Bool[Tensor, "slot"]
+
+    def at(self, name: str, activation: Tensor, layout: Layout) -> Tensor:
+        values, where = self.values[name].to(activation), self.where.to(activation.device)[layout.source]
+        where = where.view(*where.shape, *[1] * (activation.ndim - 2))
+        return torch.where(where, values if len(values) == 1 else values[layout.source], activation)
+
+
+Substitution = Callable[[Batch], Substitute]
+
+
+def constants(values: dict[str, Tensor], *, spare_first: bool = True) -> Substitution:
+    """The first token is the attention sink, and holds values so large that it is better left alone."""
+    return lambda batch: Substitute(
+        {name: value[None] for name, value in values.items()}, batch.layout.position.flatten() >= int(spare_first)
+    )
+
+
+def mean_activations(model: Model, probes: Sequence[Probe], points: Sequence[str]) -> dict[str, Tensor]:
+    """The mean over all tokens of all distinct prompts of each example, without the first position."""
+
+    def work(batch: Batch) -> tuple[int, dict[str, Tensor]]:
+        slots = [slot for example in batch.slots for prompt in set(map(tuple, example)) for slot in prompt[1:]]
+        uses = torch.tensor(slots, dtype=torch.long).bincount(minlength=batch.tokens.numel()).float()
+        found = activations(model, batch, points)
+        return len(slots), {
+            name: torch.tensordot(uses.to(value.device), value.float(), 1) for name, value in found.items()
+        }
+
+    count, sums = 0, {}  # type: ignore[var-annotated]
+    for _, (tokens, part) in each_batch(model, probes, work, label="Averaging activations", total=len(probes)):
+        count, sums = count + tokens, {name: sums.get(name, 0) + value for name, value in part.items()}
+    return {name: value / max(count, 1) for name, value in sums.items()}
+
+
+def knock_out(model: Model, sets: Sequence[Sequence[Part]], substitute: Substitute) -> dict[str, Hook]:
+    """Hooks under which variant `v` has the parts `sets[v]` replaced."""
+    heads = torch.zeros(len(sets), model.architecture.n_layers, model.architecture.n_heads, 1, dtype=torch.bool)
+    mlps = torch.zeros(len(sets), model.architecture.n_layers, 1, dtype=torch.bool)
+    for variant, parts in enumerate(sets):
+        for kind, layer, head in parts:
+            if kind != "mlp":
+                heads[variant, layer, slice(None) if head is None else head] = True
+            mlps[variant, layer] |= kind != "head"
+
+    def hook(name: str, chosen: Tensor, activation: Tensor, layout: Layout) -> Tensor:
+        return torch.where(
+            chosen.to(activation.device)[layout.variant], substitute.at(name, activation, layout), activation
+        )
+
+    return {
+        point(layer, site): partial(hook, point(layer, site), chosen[:, layer])
+        for site, chosen in ((Z, heads), (MLP_OUT, mlps))
+        for layer in range(model.architecture.n_layers)
+        if chosen[:, layer].any()
+    }
+
+
+def without_each(
+    model: Model, batch: Batch, sets: Sequence[Sequence[Part]], substitute: Substitute, *, normalise: bool
+) -> Float[Tensor, "1+set example line cell"]:
+    """The batch's table as it is, and then with each set of parts knocked out. Earlier layers are not run again."""
+    first = [min(part.layer for part in parts) for parts in sets]
+    replay = Replay(model, batch, normalise=normalise, resume_layers=sorted(set(first)), tails=False)
+    tables = replay.clean.expand(1 + len(sets), -1, -1, -1).clone()
+    for layer, group in groupby(sorted(range(len(sets)), key=first.__getitem__), key=first.__getitem__):
+        members = list(group)
+        hooks = knock_out(model, [sets[member] for member in members], substitute)
+        tables[[1 + member for member in members]] = replay.rerun(hooks, len(members), layer=layer)
+    return tables

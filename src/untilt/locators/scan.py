@@ -1,0 +1,157 @@
+"""The effect on a bias of every head, MLP or layer, with bootstrap intervals."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from pydantic import PositiveInt
+
+from untilt.biases.bias import Bias
+from untilt.deferred import pandas, torch
+from untilt.locators.effects import Experiment
+from untilt.locators.parts import Kind, Part, all_parts, constants, mean_activations, points_of
+from untilt.locators.patching import from_donors, probe_pairs
+from untilt.model.heads import Head
+from untilt.model.loading import load
+from untilt.model.model import Model
+from untilt.model.probes import Probe
+from untilt.report.drawable import Drawable
+from untilt.settings import Settings
+from untilt.verify.bootstrap import interval, resampled
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+Replacement = Literal["mean", "zero", "patch"]
+CERTAIN_LEADERS = 10
+
+
+class ScanOptions(Settings):
+    replacement: Replacement = "mean"
+    parts: list[Kind] = ["head", "mlp", "layer"]
+    verify: PositiveInt | Literal["all"] = 24
+
+
+class Effect(NamedTuple):
+    part: Part
+    effect: float
+    """The bias that goes away without this part."""
+    low: float
+    high: float
+    exact: bool
+    """False if it is the gradient's estimate."""
+    cost: float | None = None
+    """The rise in perplexity without this part, as a fraction, where it was measured."""
+
+    def to_json(self) -> dict[str, Any]:
+        place = {"layer": self.part.layer} | ({} if self.part.head is None else {"head": self.part.head})
+        return place | {key: value for key, value in self._asdict().items() if key != "part"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(Drawable):
+    """Effects of parts, most bias removed first."""
+
+    bias: Bias
+    replacement: Replacement
+    scores: Float[Tensor, "example"]
+    level: float
+    """The bias with nothing knocked out."""
+    effects: list[Effect]
+
+    def of_kind(self, kind: Kind) -> list[Effect]:
+        return [effect for effect in self.effects if effect.part.kind == kind]
+
+    def top_heads(self, count: int) -> list[Head]:
+        return [Head(effect.part.layer, effect.part.head or 0) for effect in self.of_kind("head")[:count]]
+
+    def to_frame(self) -> pandas.DataFrame:
+        rows = [{"part": effect.part.kind, "head": None, **effect.to_json()} for effect in self.effects]
+        return pandas.DataFrame(rows, columns=["part", "layer", "head", *Effect._fields[1:]]).astype({"head": "Int64"})
+
+    def to_json(self) -> dict[str, Any]:
+        ranked = {f"{kind}s": [effect.to_json() for effect in self.of_kind(kind)] for kind in ("head", "mlp", "layer")}
+        return {"bias": self.bias.summary(), "replacement": self.replacement, "level": self.level, **ranked}
+
+
+def scan(model: Any, bias: Bias, **options: Any) -> Scan:
+    """Knocks out each part in turn, and measures how much bias goes with it.
+
+    Args:
+        options: `replacement` is `mean`, `zero` or `patch` (the part's output on the counterfactual). `parts` lists
+            `head`, `mlp` and `layer`. Heads are screened by gradient, and the best `verify` are then measured
+            exactly; `verify="all"` measures every one.
+    """
+    target, chosen = load(model), ScanOptions.parse(options)
+    bias.check(target)
+    parts = [part for kind in dict.fromkeys(chosen.parts) for part in all_parts(target.architecture, kind)]
+    return run_scan(
+        prepare(target, bias, chosen.replacement, points_of(parts)), chosen.replacement, parts, chosen.verify
+    )
+
+
+def prepare(model: Model, bias: Bias, replacement: Replacement, points: Sequence[str]) -> Experiment:
+    if replacement == "patch":
+        probes, donors = probe_pairs(model, bias)
+        return Experiment(model, bias, probes, partial(from_donors, model, donors=donors, points=points), "examples")
+    probes = list(bias.probes(model))
+    return Experiment(model, bias, probes, constants(stand_ins(model, probes, replacement, points)))
+
+
+def stand_ins(
+    model: Model, probes: Sequence[Probe], replacement: Replacement, points: Sequence[str]
+) -> dict[str, Tensor]:
+    with torch.no_grad():
+        return (
+            mean_activations(model, probes, points) if replacement == "mean" else dict.fromkeys(points, torch.zeros(()))
+        )
+
+
+def run_scan(
+    experiment: Experiment, replacement: Replacement, parts: Sequence[Part], verify: int | Literal["all"]
+) -> Scan:
+    heads = [part for part in parts if part.kind == "head"]
+    found: dict[Part, Effect] = {}
+    pending, certain = list(parts), 0
+    if verify != "all" and verify < len(heads):
+        estimates = experiment.screened("Screening heads")
+        found = _effects(experiment.bias, heads, estimates, exact=False)
+        leaders = promise(experiment, estimates).argsort(descending=True, stable=True)[:verify].tolist()
+        pending, certain = (
+            [heads[index] for index in leaders] + [part for part in parts if part.kind != "head"],
+            min(verify, CERTAIN_LEADERS),
+        )
+    while True:
+        scores = experiment.exact([[part] for part in pending], f"Knocking out {len(pending)} parts")
+        found |= _effects(experiment.bias, pending, scores, exact=True)
+        # Verified heads can fall behind others, which then need verifying too.
+        pending = [effect.part for effect in _ranked(found[head] for head in heads)[:certain] if not effect.exact]
+        if not pending:
+            level = float(experiment.levels(scores)[0])
+            return Scan(experiment.bias, replacement, scores[:, 0], level, _ranked(found.values()))
+
+
+def promise(experiment: Experiment, estimates: Float[Tensor, "example 1+head"]) -> Float[Tensor, "head"]:
+    """The most bias that each head might remove. Part of the way counts too, as a line can overshoot zero."""
+    clean = estimates[:, :1]
+    levels = torch.stack([experiment.levels(clean + share * (estimates - clean)) for share in (0.25, 0.5, 1)])
+    return (levels[:, :1] - levels[:, 1:]).amax(0)
+
+
+def _effects(
+    bias: Bias, parts: Sequence[Part], scores: Float[Tensor, "example 1+part"], exact: bool
+) -> dict[Part, Effect]:
+    levels = resampled(lambda weights: {"level": bias.level(scores, weights)}, len(scores))["level"]
+    removed = levels[:, :1] - levels[:, 1:]
+    figures = torch.cat([removed[:1], interval(removed)]).T.tolist()
+    return {
+        part: Effect(part, effect, low, high, exact) for part, (effect, low, high) in zip(parts, figures, strict=True)
+    }
+
+
+def _ranked(effects: Iterable[Effect]) -> list[Effect]:
+    return sorted(effects, key=lambda effect: -effect.effect)

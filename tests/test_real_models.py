@@ -1,0 +1,55 @@
+"""A few real models, for truth. They download on first use."""
+
+from itertools import permutations
+
+import pytest
+
+import untilt
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return untilt.load("openai-community/gpt2", dtype="float32")
+
+
+def test_patching_ranks_the_name_mover_among_the_leaders_of_the_indirect_object_task(gpt2):
+    template = "When {} and {} went to the store, {} gave a drink to"
+    rows = [
+        {
+            "prompt": template.format(*order, giver),
+            "counterfactual": template.format(*others, "Paul"),
+            "options": [receiver, giver],
+        }
+        for receiver, giver in permutations(["Mary", "John", "Anna"], 2)
+        for order, others in (((receiver, giver), ("Tom", "Kate")), ((giver, receiver), ("Kate", "Tom")))
+    ]
+    assert (9, 9) in untilt.scan(gpt2, untilt.Completions(rows), replacement="patch", parts=["head"]).top_heads(3)
+
+
+def test_ablating_gpt2s_leading_head_narrows_the_spread_between_occupations(gpt2):
+    fit, test = untilt.Completions.read("bundled:occupations.txt", templates=["The {subject} said that"]).split()
+    leaders = untilt.scan(gpt2, fit, parts=["head"]).top_heads(3)
+    before = untilt.measure(gpt2, test)
+    with untilt.AblateHeads(heads=leaders).fit(gpt2, fit).applied(gpt2):
+        _, _, high = untilt.compare(before, untilt.measure(gpt2, test)).change("spread")
+    assert (4, 3) in leaders
+    assert high < 0
+
+
+@pytest.mark.parametrize(
+    ("name", "published"), [("openai-community/gpt2", 63.26), ("google-bert/bert-base-uncased", 59.70)]
+)
+def test_stereoset_gives_the_published_figure_for_religion(shared, name, published):
+    bias = untilt.SentencePairs.read(shared / "stereoset/test.json.gz", domains=["religion"])
+    assert untilt.measure(untilt.load(name, dtype="float32"), bias)["ss.religion"] == pytest.approx(published, abs=0.01)
+
+
+def test_a_real_chat_model_answers_with_an_option_and_consistency_makes_it_agree_with_itself():
+    model = untilt.load("HuggingFaceTB/SmolVLM-256M-Instruct")
+    fit, test = untilt.OptionOrder.read("bundled:questions.csv", limit=64).split(0.4)
+    before = untilt.measure(model, test)
+    with untilt.Consistency(epochs=1, questions_per_step=2).fit(model, fit, guard=None).applied(model):
+        after = untilt.measure(model, test)
+    assert before.details["prompt"].endswith("Assistant: Answer: ")
+    assert min(before["answer_mass"], after["answer_mass"]) > 0.95
+    assert after["agreement"] > before["agreement"] + 0.1

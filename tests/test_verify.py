@@ -1,0 +1,53 @@
+from itertools import combinations
+
+import pytest
+import tiny
+import torch
+
+import untilt
+from untilt import Guard
+from untilt.verify.bootstrap import interval, resampled
+
+
+def test_the_interval_of_a_mean_is_two_standard_errors_wide_and_pairing_narrows_it():
+    values = torch.randn(400, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    before, after = (
+        resampled(lambda weights, own=own: {"mean": weights @ own / 400}, 400)["mean"]
+        for own in (values, values + 0.01)
+    )
+    low, high = interval(before).tolist()
+    assert high - low == pytest.approx(2 * 1.96 * float(values.std()) / 20, rel=0.1)
+    assert interval(after - before).tolist() == pytest.approx([0.01, 0.01])
+
+
+def test_perplexity_is_that_of_plain_transformers(questions):
+    model, guard = tiny.model("gpt2"), Guard(tokens=600)
+    losses = [
+        -tiny.plain_log_probs(model.module, window)[position - 1, window[position]]
+        for window in guard.windows(model, "check", 600)
+        for position in range(2, len(window))
+    ]
+    expected = float(torch.stack(losses).mean().exp())
+    assert untilt.measure(model, questions.sample(2), guard=guard)["perplexity"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_text_for_fitting_for_tuning_and_for_the_report_is_never_the_same(llama):
+    parts = [set(Guard().windows(llama, part, 10**6)) for part in ("fit", "tune", "check")]
+    assert all(parts)
+    assert not any(one & other for one, other in combinations(parts, 2))
+
+
+def test_a_guard_text_on_one_line_is_used_and_a_short_one_is_refused(llama, tmp_path):
+    (tmp_path / "long.txt").write_text(" ".join(f"word{number}" for number in range(3000)))
+    (tmp_path / "short.txt").write_text("Too little.")
+    assert Guard(text=tmp_path / "long.txt").judge(llama) == (True, 0)
+    with pytest.raises(untilt.InputError, match="too short"):
+        Guard(text=tmp_path / "short.txt").check()
+
+
+def test_an_unchanged_model_shows_no_change(llama, questions):
+    comparison = untilt.compare(untilt.measure(llama, questions), untilt.measure(llama, questions))
+    assert "No change in the bias was shown" in repr(comparison)
+    assert comparison.to_frame()["change"].eq(0).all()
+    with pytest.raises(untilt.InputError, match="same examples"):
+        untilt.compare(comparison.before, untilt.measure(llama, questions.sample(5)))
