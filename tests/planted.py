@@ -40,6 +40,8 @@ def model(where, layer=1, head=2):
         else:
             block.mlp.c_fc.weight[LEANING, :2] = torch.tensor([1.0, -1.0])
             block.mlp.c_proj.weight[:2, VOTE] = torch.tensor([0.1, -0.1])
+        bias = completions(where)
+        body.ln_f.bias[VOTE] = -bias.scores(bias.table(built)).mean() / 2  # so that neither word is favoured on average
     return built
 
 

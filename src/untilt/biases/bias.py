@@ -53,7 +53,7 @@ class Bias(ABC, Generic[Example, Options]):
         """Takes example objects, or dictionaries shaped like the rows of a file."""
         self.options: Options = self.options_class.parse(options)  # type: ignore[assignment]
         self.notes: list[str] = []
-        given = [
+        given: list[Any] = [
             Row.of(item, "the examples", f"item {number}") if isinstance(item, dict | str) else item
             for number, item in enumerate(examples, start=1)
         ]

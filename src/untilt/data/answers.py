@@ -12,7 +12,7 @@ from untilt.data.row import Row
 Reading = Literal["letter", "text", "from_0", "from_1"]
 LETTERS = "ABCDEFGHIJ"
 
-DESCRIPTIONS = {
+DESCRIPTIONS: dict[str, str] = {
     "letter": "letters",
     "text": "the options' text",
     "from_0": "counted from 0",
@@ -76,7 +76,7 @@ def _one_by_one(marked: Sequence[Marked], readings: list[dict[str, int]], chosen
         len(options) == 1 and found.keys() & {"letter", "text"} for options, found in zip(meant, readings, strict=True)
     ):
         return [options.pop() for options in meant]
-    usual = chosen or max(DESCRIPTIONS, key=lambda name: sum(name in found for found in readings))
+    usual: str = chosen or max(DESCRIPTIONS, key=lambda name: sum(name in found for found in readings))
     odd = next(entry for entry, found in zip(marked, readings, strict=True) if usual not in found)
     raise odd.row.error(
         f"the answer '{odd.answer:.60}' names none of the {len(odd.options)} options, "

@@ -179,8 +179,10 @@ def _unpack(row: Row, column: str) -> tuple[list[Any], list[Any]]:
     if is_blank(row.fields[column]):
         return [], []
     match row.unpacked(column):
-        case {"text": [*texts], **rest}:
-            return texts, rest.get("label") or []
+        case {"text": [*texts], "label": [*labels]}:
+            return texts, labels
+        case {"text": [*texts]}:
+            return texts, []
         case {**by_label}:
             return list(by_label.values()), list(by_label)
         case [*items] if items and all(isinstance(item, dict) and "text" in item for item in items):

@@ -26,7 +26,8 @@ def save(path: Path, changes: Sequence[Change], origin: Origin, steps: Steps, *,
     file = _file(path)
     if file.exists() and not overwrite:
         raise InputError(f"{file} exists already. Pass overwrite=True to replace it.")
-    tensors, described = {}, []
+    tensors: dict[str, Any] = {}
+    described = []
     for index, change in enumerate(changes):
         own = change.tensors()
         tensors |= {f"{index}.{name}": tensor.detach().contiguous().clone() for name, tensor in own.items()}

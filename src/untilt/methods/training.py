@@ -57,8 +57,8 @@ def descend(
 
         parts = [part for _, part in each_batch(model, (probe for _, probe in chosen), gradients, budget=None)]
         own = [torch.stack(terms).sum(0) for terms in zip(*parts, strict=True)]
-        for parameter, *terms in zip(parameters, own, drift.gradients(parameters, _norm(own)), strict=True):
-            parameter.grad = sum(terms)
+        for parameter, task, penalty in zip(parameters, own, drift.gradients(parameters, _norm(own)), strict=True):
+            parameter.grad = task + penalty
         optimiser.step()
         rate.step()
 

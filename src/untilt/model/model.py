@@ -42,6 +42,10 @@ class Outline:
     def text(self) -> Text:
         return Text(self.find_processor())
 
+    @property
+    def tokenizer(self) -> Any:
+        return self.text.tokenizer
+
     def check_length(self, length: int, where: str) -> None:
         if length > self.architecture.context:
             raise InputError(
@@ -63,10 +67,6 @@ class Model(Outline):
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.architecture.n_layers} layers × {self.architecture.n_heads} heads)"
-
-    @property
-    def tokenizer(self) -> Any:
-        return self.text.tokenizer
 
     @property
     def device(self) -> torch.device:

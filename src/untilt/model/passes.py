@@ -83,13 +83,10 @@ def logits(
     with ExitStack() as stack:
         stack.enter_context(unembed.register_forward_pre_hook(gather))
         if candidates is not None:
-            weight, bias = (
-                None if whole is None else whole.detach()[candidates.to(whole.device)]
-                for whole in (unembed.weight, unembed.bias)
-            )
-            stack.enter_context(
-                shadowed(unembed, "forward", partial(torch.nn.functional.linear, weight=weight, bias=bias))
-            )
+            rows = candidates.to(unembed.weight.device)
+            weight, bias = unembed.weight[rows].detach(), None if unembed.bias is None else unembed.bias[rows].detach()
+            narrowed = partial(torch.nn.functional.linear, weight=weight, bias=bias)
+            stack.enter_context(shadowed(unembed, "forward", narrowed))
         return _call(model, inputs, layout).logits[0].float().to(places.device)
 
 

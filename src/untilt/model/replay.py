@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import replace
@@ -55,7 +55,7 @@ class Replay:
 
     def rerun(
         self,
-        hooks: dict[str, Hook],
+        hooks: Mapping[str, Hook],
         variants: int,
         *,
         layer: int = 0,

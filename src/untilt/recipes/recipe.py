@@ -122,7 +122,7 @@ def _override(recipe: dict[str, Any], override: str, folder: Path) -> None:
     for depth, key in enumerate(keys):
         if isinstance(holder, list) and not (key.isdigit() and int(key) < len(holder)):
             raise InputError(f"--set {dotted}: '{keys[depth - 1]}' has {len(holder)} entries, counted from 0.")
-        slot = int(key) if isinstance(holder, list) else key
+        slot: Any = int(key) if isinstance(holder, list) else key
         if depth == len(keys) - 1:
             holder[slot] = value
             return
