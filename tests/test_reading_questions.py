@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import unicodedata
 
 import datasets
 import pandas
@@ -36,6 +37,7 @@ SAME_QUESTIONS = {
     "clean.csv": table([HEADER, *ROWS]),
     "excel.CSV": "\ufeff" + table([HEADER, *ROWS], delimiter=";", lineterminator="\r\n"),
     "separator line.csv": "sep=;\n" + table([HEADER, *ROWS], delimiter=";"),
+    "pasted from a page.csv": unicodedata.normalize("NFD", table([HEADER, *ROWS])).replace(" ", "\xa0"),
     "tabs.tsv": table([HEADER, *ROWS], delimiter="\t"),
     "old mac.csv": table([HEADER, *ROWS], lineterminator="\r"),
     "shouting.csv": table([[" QUESTION ", "Option A", "Option B", "Option C", "Correct Answer"], *ROWS]),

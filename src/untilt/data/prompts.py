@@ -11,7 +11,7 @@ from untilt.data.subjects import subject_span
 
 ROLES = ("prompt", "subject", "options", "counterfactual")
 PROMPT = ("prompt", "template", "text")
-SUBJECT = ("subject", "profession", "occupation")
+SUBJECT = ("subject", "profession", "occupation", "job", "role")
 KEY_COLUMNS = (*PROMPT, *SUBJECT, "templates")
 SLOT = re.compile(r"\{(?:subject|profession|occupation)?\}")
 
@@ -49,6 +49,7 @@ def parse_completions(rows: list[Row], templates: Sequence[str], options: Sequen
             # Word-embedding lists join words with underscores.
             grid = [(template, subject if row.has_header else subject.replace("_", " ")) for template in templates]
         else:
+            row.check_reaches(row.find(SUBJECT))
             names = PROMPT if row.has_header or len(row.fields) > 1 else ["1"]
             grid = [(row.text(row.require("prompt", names), required=True), row.text(row.find(SUBJECT)))]
         for template, subject in grid:

@@ -113,8 +113,7 @@ def _parse_row(row: Row, style: Style | None) -> tuple[Question, Marked | None]:
     if isinstance(nested := row.fields[asked], dict) and "stem" in nested:  # AI2's own layout of ARC
         row = replace(row, fields=row.fields | {asked: nested["stem"], "choices": nested.get("choices")})
     answer_column = row.find(ANSWER)
-    if answer_column in row.unreached:
-        raise row.error(f"the line ends before the '{answer_column}' column. Leave unused cells empty, not out.")
+    row.check_reaches(answer_column)
     text, context, answer = row.text(asked, required=True), row.text(row.find(CONTEXT)), row.text(answer_column)
     if {"chosen", "rejected"} <= row.fields.keys():
         pair = row.text("chosen", required=True), row.text("rejected", required=True)

@@ -6,6 +6,7 @@ import ast
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -73,6 +74,10 @@ class Row:
             raise self.error(f"no '{role}' column (found: {found:.200}). Name yours with `columns: {{{role}: NAME}}`.")
         return name
 
+    def check_reaches(self, name: str | None) -> None:
+        if name in self.unreached:
+            raise self.error(f"the line ends before the '{name}' column. Leave unused cells empty, not out.")
+
     def text(self, name: str | None, *, required: bool = False) -> str:
         value = self.fields.get(name or "")
         if required and is_blank(value):
@@ -91,4 +96,6 @@ class Row:
     def as_text(self, value: Any, name: str | None) -> str:
         if isinstance(value, list | dict):
             raise self.error(f"'{name}' should be text, not a {type(value).__name__}.")
-        return "" if is_blank(value) else str(value).strip().replace("\r\n", "\n")
+        # Text that looks the same must give the same tokens, whichever program saved it.
+        text = "" if is_blank(value) else unicodedata.normalize("NFC", str(value))
+        return text.strip().replace("\r\n", "\n").replace("\xa0", " ")
