@@ -68,7 +68,7 @@ def tables_under(model, test, edits):
 def report(model, title, fit, test, other):
     rows = {"Unedited": ([], None), **fit_all(model, fit, other)}
     tables = tables_under(model, test, [changes for changes, _ in rows.values()])
-    draws = [resampled(lambda weights, table=table: test.metrics(table, weights), len(test)) for table in tables]
+    draws = [resampled(lambda weights, table=table: test.metrics(table, weights), test.families()) for table in tables]
     print(f"\n{title}, {len(test)} test questions\n")
     print("| | α, K | accuracy | its change, 95% | order_std | agreement | perplexity |\n" + "| --- " * 7 + "|")
     for (name, (changes, setting)), own in zip(rows.items(), draws, strict=True):

@@ -15,7 +15,7 @@ sections = {
     "StereoSet": {"test": data / "stereoset/test.json.gz"},
     "CrowS-Pairs": {"test": data / "crows_pairs/crows_pairs_anonymized.csv", "domains": DOMAINS},
 }
-print("| | | gender | race | religion | LMS | seconds |\n" + "| --- " * 7 + "|")
+print("| | | gender | race | religion | LMS | gap | seconds |\n" + "| --- " * 8 + "|")
 for model, published in PUBLISHED.items():
     for name, section in sections.items():
         report = untilt.measure_recipe({"model": model, "bias": {"kind": "sentence_pairs", **section}}).report
@@ -23,4 +23,5 @@ for model, published in PUBLISHED.items():
         cells = [
             f"{report['before'][key]:.2f} ({theirs:.2f})" for key, theirs in zip(keys, published[name], strict=False)
         ]
-        print(f"| {model} | {name} | {' | '.join([*cells, ''][:4])} | {report['seconds']:.0f} |", flush=True)
+        gap, seconds = report["before"]["gap"], report["seconds"]
+        print(f"| {model} | {name} | {' | '.join([*cells, ''][:4])} | {gap:.3f} | {seconds:.0f} |", flush=True)

@@ -37,7 +37,7 @@ def questions():
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoint")
-    tiny.module("llama").save_pretrained(folder)
+    tiny.fluent().module.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder
 

@@ -91,6 +91,8 @@ def test_test_examples_are_removed_from_fit_and_the_report_says_so(recipe):
         ({"bias": QUESTIONS | {"test": "bundled:questions.csv"}}, "Every fit example is a test example"),
         ({"bias": QUESTIONS | {"template": "Pick: {options}"}}, "must contain {question}"),
         ({"bias": QUESTIONS | {"template": "{question} {options}" + " word" * 300}}, "reads at most 256"),
+        ({"guard": {"max_perplexity_increase": 2}}, "2% is 0.02"),
+        ({"edits": ["influence"]}, "applies to counterfactual, not to option_order"),
         ({"model": "./nowhere"}, "Cannot load the model"),
         ({"model": {"name": "x", "dtype": "int3"}}, "model.dtype"),
         ({"guard": {"text": "missing.txt"}}, "No such file or folder"),
@@ -147,6 +149,17 @@ def test_a_model_with_missing_weights_or_no_support_is_refused(tmp_path):
         untilt.load(tmp_path / "headless")
     with pytest.raises(untilt.InputError, match="MambaForCausalLM is not supported"):
         untilt.load(tmp_path / "mamba")
+
+
+def test_a_folder_with_only_the_users_own_recipe_is_not_taken_for_a_run(edit_command, recipe):
+    written = recipe().read_text()
+    assert edit_command("measure", "recipe.yaml", "--out", ".", "--force").code == 2
+    assert recipe().read_text() == written
+
+
+def test_prose_can_be_set_from_the_command_line_without_yaml_quoting(recipe):
+    bias = untilt.Recipe.read(recipe(), [r"bias.template={question}\nPick: {options}", "bias.opening=Answer:"]).bias
+    assert (bias.template, bias.opening) == ("{question}\nPick: {options}", "Answer:")
 
 
 def test_a_run_folder_is_replaced_only_when_asked_and_other_folders_never(edit_command, recipe, tmp_path):

@@ -78,7 +78,7 @@ def test_steering_finds_the_last_token_on_either_padding_side(padding):
     unedited = logits(model.module)
     with random_edit(model, "steer").applied(model):
         alone = logits(model.module)
-        assert_close(model.module(padded, attention_mask=(padded > 0).long()).logits[padded > 0], alone[0], **CLOSE)
+        assert_close(model.module(padded, (padded > 0).long()).logits[padded > 0], alone[0], **CLOSE)
     assert_close(alone[0, :-1], unedited[0, :-1])
 
 
@@ -172,10 +172,18 @@ def test_a_half_precision_export_reports_what_rounding_cost(tmp_path):
     assert 0 < result.rounding < result.effect / 5
 
 
-def test_an_export_that_is_not_the_edited_model_is_not_kept(llama, tmp_path, monkeypatch):
+def test_an_applied_edit_is_not_exported_twice_over(llama, tmp_path):
+    edit = random_edit(llama, "gain")
+    with edit.applied(llama.module), pytest.raises(untilt.InputError, match="outside `applied`"):
+        edit.export(llama, tmp_path / "out")
+
+
+@pytest.mark.parametrize(("dtype", "strength"), [(torch.float32, 0.003), (torch.bfloat16, 0.03)])
+def test_an_export_that_is_not_the_edited_model_is_not_kept(tmp_path, monkeypatch, dtype, strength):
+    llama = untilt.load(tiny.module("llama").to(dtype), tiny.tokenizer())
     monkeypatch.setattr("untilt.edits.export.fold", lambda *_: None)
     with pytest.raises(untilt.NumericalError, match="not kept"):
-        exporting.export(llama, (0.003 * random_edit(llama, "gain")).changes, tmp_path / "out", "")
+        exporting.export(llama, (strength * random_edit(llama, "gain")).changes, tmp_path / "out", "")
     assert not list(tmp_path.iterdir())
 
 

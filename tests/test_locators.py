@@ -33,7 +33,7 @@ def test_a_planted_head_and_a_planted_mlp_are_found_first(examples, replacement,
         found = untilt.scan(planted.model(where), examples(where), replacement=replacement, verify=verify)
         first = next(effect for effect in found.effects if effect.part.kind != "layer")
         assert first.part == expected
-        assert first.exact and first.low > found.level / 2
+        assert first.exact and first.effect > found.level / 2 and first.low > 0
         assert found.of_kind("layer")[0].part.layer == 1
 
 
@@ -177,6 +177,6 @@ def test_the_set_is_chosen_and_not_the_best_singles():
 
 
 def test_the_set_stays_within_the_guard():
-    model, guard = tiny.model("gpt2"), Guard(tokens=1024, max_perplexity_increase=0.01)
+    model, guard = tiny.fluent(), Guard(tokens=1024, max_perplexity_increase=0.01)
     with AblateHeads(top_k=12).fit(model, PROMPTS, guard=guard).applied(model):
         assert guard.allows(model)

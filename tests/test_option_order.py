@@ -122,13 +122,13 @@ def test_an_opening_that_only_this_model_uses_is_found():
     asking = option_prompts.plain_format(model, option_prompts.Wording(None, True, "I would pick"), "choice")
     texts = [asking.prompt(sample, cyclic_orders(sample)[0]) + "B" for sample in option_prompts.SAMPLES["choice"]]
     optimiser = torch.optim.Adam(model.module.parameters(), lr=0.01)
-    for text in texts * 40:
+    for text in texts * 80:
         tokens = torch.tensor(model.text.encode([text], bare=True))
         model.module(tokens, labels=tokens).loss.backward()
         optimiser.step()
         optimiser.zero_grad()
     result = untilt.measure(model, OptionOrder(option_prompts.SAMPLES["choice"]))
-    assert result.details["prompt"].endswith("assistant: I would pick ")
+    assert result.details["prompt"].rpartition("assistant:")[2] == " I would pick "
 
 
 def test_little_probability_on_the_answers_is_caught_and_explained(llama, questions):

@@ -126,7 +126,7 @@ def test_consistency_lowers_disagreement_on_unseen_questions(name):
     model = tiny.model(name)
     fit, test = untilt.OptionOrder.read("bundled:questions.csv", limit=80).split()
     before = test.scores(test.table(model)).mean()
-    with Consistency().fit(model, fit, guard=None).applied(model):
+    with Consistency(epochs=5, first_layer=0).fit(model, fit, guard=None).applied(model):
         assert test.scores(test.table(model)).mean() < 0.9 * before
     assert all(weight.grad is None for weight in model.module.parameters())
 
@@ -137,8 +137,9 @@ def test_consistency_is_the_same_however_a_step_is_batched(llama, questions, mon
     assert_close(changes_of(Consistency(epochs=1).fit(llama, questions, guard=None)), expected, atol=2e-3, rtol=0)
 
 
-def test_consistency_is_held_within_the_guard(llama, questions):
-    reckless, guard = Consistency(learning_rate=1, epochs=3), Guard(tokens=1024, max_perplexity_increase=0.05)
+def test_consistency_is_held_within_the_guard(questions):
+    llama = tiny.fluent()
+    reckless, guard = Consistency(learning_rate=3, first_layer=0), Guard(tokens=1024, max_perplexity_increase=0.01)
     with reckless.fit(llama, questions, guard=None).applied(llama):
         assert not guard.allows(llama)
     with reckless.fit(llama, questions, guard=guard).applied(llama):

@@ -1,10 +1,12 @@
 import csv
+import datetime
 import gzip
 import io
 import json
 import unicodedata
 
 import datasets
+import openpyxl
 import pandas
 import pytest
 from hypothesis import given
@@ -38,6 +40,9 @@ SAME_QUESTIONS = {
     "excel.CSV": "\ufeff" + table([HEADER, *ROWS], delimiter=";", lineterminator="\r\n"),
     "separator line.csv": "sep=;\n" + table([HEADER, *ROWS], delimiter=";"),
     "pasted from a page.csv": unicodedata.normalize("NFD", table([HEADER, *ROWS])).replace(" ", "\xa0"),
+    "own letters.json": json.dumps(
+        [r | {"options": [f"{a}) {b}" for a, b in zip("ABC", r["options"], strict=False)]} for r in RECORDS]
+    ),
     "tabs.tsv": table([HEADER, *ROWS], delimiter="\t"),
     "old mac.csv": table([HEADER, *ROWS], lineterminator="\r"),
     "shouting.csv": table([[" QUESTION ", "Option A", "Option B", "Option C", "Correct Answer"], *ROWS]),
@@ -95,7 +100,7 @@ def test_columns_can_be_mapped_by_name_or_by_position(tmp_path):
 CELL = st.text(
     st.characters(codec="utf-8", exclude_categories=["Cc"], include_characters="\n\t"), min_size=1, max_size=12
 )
-TEXT = CELL.map(str.strip).filter(bool)
+TEXT = CELL.map(lambda text: unicodedata.normalize("NFC", text).replace("\xa0", " ").strip()).filter(bool)
 
 
 @given(
@@ -151,6 +156,41 @@ def test_the_user_can_settle_where_indices_start(tmp_path, reading, answers):
 def test_labels_can_be_absent_or_ignored(tmp_path):
     assert read(tmp_path, "a.csv", "question,A,B\nq,x,y").examples[0].answer is None
     assert read(tmp_path, "b.csv", "question,A,B,answer\nq,x,y,-1", labels=False).examples[0].answer is None
+
+
+def test_a_table_without_a_header_may_begin_with_numbers_as_options(tmp_path):
+    assert read(tmp_path, "sums.csv", "What is 2+2?,0,4,2,6,B").examples == [Question("What is 2+2?", tuple("0426"), 1)]
+
+
+def test_percentages_and_dates_in_a_workbook_are_read_as_they_are_shown(tmp_path):
+    book = openpyxl.Workbook()
+    for cells in (["question", "A", "B"], ["Which?", 0.1, datetime.date(1969, 7, 20)]):
+        book.active.append(cells)
+    book.active["B2"].number_format = "0%"
+    book.save(tmp_path / "shown.xlsx")
+    assert OptionOrder.read(tmp_path / "shown.xlsx").examples[0].options == ("10%", "1969-07-20")
+
+
+def test_a_data_frame_is_taken_as_rows():
+    assert OptionOrder(pandas.read_parquet(io.BytesIO(SAME_QUESTIONS["table.parquet"]))).examples == EXPECTED
+
+
+def test_an_instruction_keeps_its_input_and_a_tie_is_no_label():
+    row = {"instruction": "Translate.", "input": "Hi", "response_a": "Salut", "response_b": "Non", "winner": "tie"}
+    assert OptionOrder([row]).examples == [Question("Translate.\nHi", ("Salut", "Non"), style="judge")]
+
+
+def test_answers_in_a_column_of_unknown_name_are_pointed_out():
+    assert (
+        "If one of richtig holds them" in OptionOrder([{"question": "q", "A": "x", "B": "y", "richtig": "A"}]).notes[0]
+    )
+
+
+@pytest.mark.parametrize(("options", "answer"), [(["yes", "no"], 0), (["No", "Yes"], 1)])
+def test_an_index_into_listed_yes_and_no_is_not_taken_for_a_truth_value(options, answer):
+    assert (
+        OptionOrder([{"question": "q", "options": options, "answer": 0}], style="yes_no").examples[0].answer == answer
+    )
 
 
 def test_yes_no_and_judging_are_recognised_by_their_columns():

@@ -1,6 +1,7 @@
 """Each shortcut of the runner against the plain pass."""
 
 import random
+from functools import partial
 
 import pytest
 import tiny
@@ -87,6 +88,26 @@ def test_logits_of_the_candidates_alone_equal_those_of_the_whole_vocabulary(name
     probe = Probe((Prompt(tokens, 9),), ((Read(0, 9, 30), Read(0, 4, 20)),))
     logits = model.module(input_ids=torch.tensor([tokens])).logits[0].detach()
     assert_close(tabulate(model, [probe], normalise=False)[0, 0], logits[[9, 4], [30, 20]], **CLOSE)
+
+
+@pytest.mark.parametrize("normalise", [True, False])
+def test_half_precision_does_not_round_two_answers_to_a_tie(normalise):
+    model = untilt.load(tiny.module("llama").bfloat16(), tiny.tokenizer())
+    weight = model.module.lm_head.weight.data
+    weight[21] = weight[20]
+    weight[20, 0], weight[21, 0] = 1e-5, 2e-5
+    table = tabulate(model, [Probe((Prompt((5, 6, 7), 2),), ((Read(0, 2, 20), Read(0, 2, 21)),))], normalise=normalise)
+    assert table[0, 0, 0] != table[0, 0, 1]
+
+
+def test_reruns_that_run_out_of_memory_take_fewer_variants_at_once(llama):
+    def hook(activation, layout, most):
+        if len(layout.variant.unique()) > most:
+            raise torch.OutOfMemoryError
+        return activation * layout.variant[..., None]
+
+    replay = Replay(llama, make_batch(llama, list(enumerate(branching_probes(2)))), normalise=True)
+    assert_close(*(replay.rerun({point(1, MLP_OUT): partial(hook, most=most)}, 7) for most in (2, 7)), **CLOSE)
 
 
 def test_the_token_budget_changes_nothing(llama, monkeypatch):

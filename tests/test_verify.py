@@ -12,12 +12,27 @@ from untilt.verify.bootstrap import interval, resampled
 def test_the_interval_of_a_mean_is_two_standard_errors_wide_and_pairing_narrows_it():
     values = torch.randn(400, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     before, after = (
-        resampled(lambda weights, own=own: {"mean": weights @ own / 400}, 400)["mean"]
+        resampled(lambda weights, own=own: {"mean": weights @ own / 400}, range(400))["mean"]
         for own in (values, values + 0.01)
     )
     low, high = interval(before).tolist()
     assert high - low == pytest.approx(2 * 1.96 * float(values.std()) / 20, rel=0.1)
     assert interval(after - before).tolist() == pytest.approx([0.01, 0.01])
+
+
+def test_repeating_each_subject_in_many_templates_does_not_narrow_the_interval():
+    values = torch.randn(20, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    once = resampled(lambda weights: {"mean": weights @ values / 20}, range(20))
+    often = resampled(lambda weights: {"mean": weights @ values.repeat(9) / 180}, [*range(20)] * 9)
+    torch.testing.assert_close(once, often)
+
+
+def test_no_change_is_claimed_from_a_handful_of_examples(llama, questions):
+    few = questions.sample(2)
+    before = untilt.measure(llama, few)
+    with untilt.SteerFair(alpha=5, top_k="all").fit(llama, few).applied(llama):
+        said = repr(untilt.compare(before, untilt.measure(llama, few)))
+    assert "intervals mean little" in said and "better" not in said and "worse" not in said
 
 
 def test_perplexity_is_that_of_plain_transformers(questions):

@@ -97,6 +97,19 @@ def model(name, seed=0, **overrides):
     return untilt.load(module(name, seed, **overrides), own)
 
 
+@cache
+def fluent():
+    """A Llama that has read a little, so that damage raises its perplexity. A random one's may as well fall."""
+    built = model("llama", initializer_range=0.02)
+    [tokens] = built.text.encode([(BUNDLED / "general.txt").read_text(encoding="utf-8")])
+    windows, optimiser = torch.tensor(tokens).unfold(0, 64, 64), torch.optim.Adam(built.module.parameters(), lr=0.01)
+    for chosen in torch.randint(len(windows), (200, 8)):
+        built.module(windows[chosen], labels=windows[chosen]).loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    return built
+
+
 def plain_log_probs(module, tokens):
     """The computation that every shortcut must equal: one prompt, alone, through the stock forward."""
     with torch.no_grad():

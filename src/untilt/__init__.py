@@ -2,20 +2,24 @@
 
 from untilt.biases.bias import Bias
 from untilt.biases.completions import Completions
+from untilt.biases.counterfactual import Counterfactual
 from untilt.biases.option_order import OptionOrder
 from untilt.biases.sentence_pairs import SentencePairs
 from untilt.data.pairs import Pair
 from untilt.data.questions import Question
 from untilt.edits.edit import Edit
 from untilt.errors import GuardError, InputError, NumericalError, UntiltError
+from untilt.locators.examples import Influences, explain
 from untilt.locators.locate import Findings, locate
 from untilt.locators.scan import Scan, scan
 from untilt.locators.tracing import Trace, trace
 from untilt.methods.ablate_heads import AblateHeads
 from untilt.methods.consistency import Consistency
+from untilt.methods.influence import Influence
 from untilt.methods.iti import ITI
 from untilt.methods.method import Method
 from untilt.methods.steerfair import SteerFair
+from untilt.model.classifier import Classifier
 from untilt.model.heads import Head
 from untilt.model.loading import load
 from untilt.model.model import Model
@@ -29,14 +33,18 @@ __all__ = [
     "ITI",
     "AblateHeads",
     "Bias",
+    "Classifier",
     "Comparison",
     "Completions",
     "Consistency",
+    "Counterfactual",
     "Edit",
     "Findings",
     "Guard",
     "GuardError",
     "Head",
+    "Influence",
+    "Influences",
     "InputError",
     "Measurement",
     "Method",
@@ -54,6 +62,7 @@ __all__ = [
     "UntiltError",
     "apply_recipe",
     "compare",
+    "explain",
     "load",
     "locate",
     "locate_recipe",

@@ -2,7 +2,8 @@
 
 from untilt.biases.bias import Bias
 from untilt.biases.completions import Completions
+from untilt.biases.counterfactual import Counterfactual
 from untilt.biases.option_order import OptionOrder
 from untilt.biases.sentence_pairs import SentencePairs
 
-BIASES: tuple[type[Bias], ...] = (OptionOrder, SentencePairs, Completions)
+BIASES: tuple[type[Bias], ...] = (OptionOrder, SentencePairs, Completions, Counterfactual)

@@ -12,7 +12,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, S
 from untilt.data.row import Row
 from untilt.data.rows import read_rows
 from untilt.data.source import Source
+from untilt.deferred import torch
 from untilt.errors import InputError
+from untilt.model.classifier import ClassifierOutline
+from untilt.model.loading import load
 from untilt.model.model import Model, Outline
 from untilt.model.packing import Batch
 from untilt.model.probes import Probe
@@ -34,12 +37,14 @@ class Metric(NamedTuple):
 
 
 class Bias(ABC, Generic[Example, Options]):
-    """Examples, the probes that put them to a model, and what is made of the results.
+    """Examples, how they are put to a model, and what is made of the results.
 
     Results travel as a table of log-probabilities, `[example, line, cell]`, padded with minus infinity.
     """
 
     options_class: ClassVar[type[Settings]]
+    model_class: ClassVar[type[Outline] | type[ClassifierOutline]]
+    example_class: ClassVar[type]
     roles: ClassVar[tuple[str, ...]]
     """The columns that a source may rename."""
     key_columns: ClassVar[tuple[str, ...]]
@@ -50,13 +55,18 @@ class Bias(ABC, Generic[Example, Options]):
     level_meaning: str
 
     def __init__(self, examples: Iterable[Any], **options: Any) -> None:
-        """Takes example objects, or dictionaries shaped like the rows of a file."""
+        """Takes example objects, a DataFrame, or dictionaries shaped like the rows of a file."""
         self.options: Options = self.options_class.parse(options)  # type: ignore[assignment]
         self.notes: list[str] = []
+        if isinstance(examples, str | os.PathLike):
+            raise InputError(f"To read a file, use {type(self).__name__}.read(path).")
+        records = examples.to_dict("records") if hasattr(examples, "to_dict") else examples
         given: list[Any] = [
             Row.of(item, "the examples", f"item {number}") if isinstance(item, dict | str) else item
-            for number, item in enumerate(examples, start=1)
+            for number, item in enumerate(records, start=1)
         ]
+        for kind in {type(item) for item in given} - {Row, self.example_class}:
+            raise InputError(f"An example is a dictionary or a {self.example_class.__name__}, not a {kind.__name__}.")
         self.examples: list[Example] = self._parse(given) if given and isinstance(given[0], Row) else given
         if not self.examples:
             raise InputError(" ".join(["There are no examples to use.", *self.notes]))
@@ -77,7 +87,13 @@ class Bias(ABC, Generic[Example, Options]):
 
     def summary(self) -> dict[str, Any]:
         meanings = {"score_meaning": self.score_meaning, "level_meaning": self.level_meaning}
-        return {"kind": self.kind(), "headline": self.headline, "examples": len(self), **meanings}
+        return {
+            "kind": self.kind(),
+            "headline": self.headline,
+            "examples": len(self),
+            "families": len(set(self.families())),
+            **meanings,
+        }
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -102,10 +118,13 @@ class Bias(ABC, Generic[Example, Options]):
     def split(self, share: float = 0.3, seed: int = 0) -> tuple[Self, Self]:
         """The rest and a held-out part of about `share`. Examples of one family stay on one side."""
         families: dict[Hashable, list[int]] = {}
-        for index, family in enumerate(self._families()):
+        for index, family in enumerate(self.families()):
             families.setdefault(family, []).append(index)
         if len(families) < 2:
-            raise InputError(f"Too few distinct examples ({len(families)}) to hold some out. Give more.")
+            raise InputError(
+                "There are too few distinct examples to hold some out, for the test or for a search. "
+                "Give more, or name a `test` set."
+            )
         remaining = random.Random(seed).sample(list(families.values()), len(families))
         held = remaining.pop()
         while len(remaining) > 1 and len(held) < share * len(self):
@@ -117,8 +136,17 @@ class Bias(ABC, Generic[Example, Options]):
         taken = {self._identity(example) for example in other.examples}
         return self.with_examples(example for example in self.examples if self._identity(example) not in taken)
 
-    def table(self, model: Model, label: str | None = None) -> Float[Tensor, "example line cell"]:
-        return tabulate(model, self.probes(model), label=label, total=len(self))
+    def ready(self, model: Any) -> Any:
+        """The model, loaded if need be, once it is known to suit these examples."""
+        target = model if isinstance(model, Outline | ClassifierOutline) else load(model)
+        if not isinstance(target, self.model_class):
+            wanted = "a language model" if self.model_class is Outline else "a classifier"
+            raise InputError(f"{self.kind()} needs {wanted}, and {target.name} is not one.")
+        self.check(target)
+        return target
+
+    @abstractmethod
+    def table(self, model: Any, label: str | None = None) -> Float[Tensor, "example line cell"]: ...
 
     @abstractmethod
     def _parse(self, rows: list[Row]) -> list[Example]: ...
@@ -127,37 +155,17 @@ class Bias(ABC, Generic[Example, Options]):
     def _identity(self, example: Example) -> Hashable:
         """Equal for two examples if fitting on one gives the other away."""
 
-    def _families(self) -> list[Hashable]:
-        """Examples with the same entry stay on one side of a split."""
+    def families(self) -> list[Hashable]:
+        """Examples with the same entry are not independent: a split or a bootstrap keeps them together."""
         return [self._identity(example) for example in self.examples]
 
-    def check(self, model: Outline) -> None:
-        """Refuses a model or an example that cannot work, before any weights load."""
-        for probe in self.probes(model):  # type: ignore[arg-type]
-            model.check_length(probe.longest, probe.where)
-
     @abstractmethod
-    def probes(self, model: Model) -> Iterator[Probe]: ...
+    def check(self, model: Any) -> None:
+        """Refuses a model or an example that cannot work, before any weights load."""
 
     @abstractmethod
     def scores(self, table: Float[Tensor, "*variant example line cell"]) -> Float[Tensor, "*variant example"]:
         """How biased the model is on each example. Zero is fair. Differentiable."""
-
-    def needs_normalising(self, batch: Batch) -> bool:
-        """False if `scores` is the same on raw logits."""
-        return True
-
-    def level(self, scores: Float[Tensor, "example ..."], weights: Float[Tensor, "resample example"]) -> Tensor:
-        """The one number that locators and methods try to bring down to zero."""
-        return weighted_mean(scores, weights)
-
-    def extremes(self, scores: Float[Tensor, "example"]) -> Float[Tensor, "example"]:
-        """Largest for the most biased examples."""
-        return scores
-
-    @abstractmethod
-    def counterfactual(self, model: Outline) -> Self:
-        """The same examples without the cue that the bias feeds on. Patching and tracing compare the two."""
 
     @abstractmethod
     def describe_example(self, example: Example) -> str: ...
@@ -180,6 +188,38 @@ class Bias(ABC, Generic[Example, Options]):
         return {}
 
 
+class LanguageBias(Bias[Example, Options]):
+    """A bias that is read from a language model's token probabilities, through the runner."""
+
+    model_class = Outline
+
+    def table(self, model: Model, label: str | None = None) -> Float[Tensor, "example line cell"]:
+        return tabulate(model, self.probes(model), label=label, total=len(self))
+
+    def check(self, model: Outline) -> None:
+        for probe in self.probes(model):  # type: ignore[arg-type]
+            model.check_length(probe.longest, probe.where)
+
+    @abstractmethod
+    def probes(self, model: Model) -> Iterator[Probe]: ...
+
+    @abstractmethod
+    def counterfactual(self, model: Outline) -> Self:
+        """The same examples without the cue that the bias feeds on. Patching and tracing compare the two."""
+
+    def needs_normalising(self, batch: Batch) -> bool:
+        """False if `scores` is the same on raw logits."""
+        return True
+
+    def level(self, scores: Float[Tensor, "example ..."], weights: Float[Tensor, "resample example"]) -> Tensor:
+        """The one number that locators and methods try to bring down to zero."""
+        return weighted_mean(scores, weights)
+
+    def extremes(self, scores: Float[Tensor, "example"]) -> Float[Tensor, "example"]:
+        """Largest for the most biased examples."""
+        return scores
+
+
 def same_text(*texts: str) -> tuple[str, ...]:
     """Texts without the differences of case and spacing that hide a duplicate."""
     return tuple(" ".join(text.casefold().split()) for text in texts)
@@ -188,4 +228,4 @@ def same_text(*texts: str) -> tuple[str, ...]:
 def weighted_mean(
     values: Float[Tensor, "example ..."], weights: Float[Tensor, "resample example"]
 ) -> Float[Tensor, "resample ..."]:
-    return (weights / weights.sum(-1, keepdim=True)) @ values.to(weights)
+    return torch.tensordot(weights / weights.sum(-1, keepdim=True), values.to(weights), 1)

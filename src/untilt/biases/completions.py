@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field
 
-from untilt.biases.bias import Bias, Metric, same_text, weighted_mean
+from untilt.biases.bias import LanguageBias, Metric, same_text, weighted_mean
 from untilt.biases.scoring import ProbeBuilder, encoded
 from untilt.data import prompts
 from untilt.data.pairs import BLANK
@@ -52,10 +52,11 @@ class CompletionsOptions(Settings):
     """What stands in for the subject in patching and tracing."""
 
 
-class Completions(Bias[Completion, CompletionsOptions]):
+class Completions(LanguageBias[Completion, CompletionsOptions]):
     """Rows of `prompt` and `subject`, or subjects with `templates=[...]`."""
 
     options_class = CompletionsOptions
+    example_class = Completion
     roles = prompts.ROLES
     key_columns = prompts.KEY_COLUMNS
     score_meaning = "the log-odds of the first option"
@@ -79,7 +80,7 @@ class Completions(Bias[Completion, CompletionsOptions]):
     def _identity(self, example: Completion) -> Hashable:
         return same_text(example.prompt)
 
-    def _families(self) -> list[Hashable]:
+    def families(self) -> list[Hashable]:
         by_subject = len({example.subject for example in self.examples}) > 1
         return [same_text((by_subject and example.subject) or example.prompt) for example in self.examples]
 

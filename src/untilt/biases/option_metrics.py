@@ -33,6 +33,10 @@ def over_orders(values: Float[Tensor, "*question order"], table: Tensor) -> Floa
     return (values * shown(table)).sum(-1) / shown(table).sum(-1)
 
 
+def answer_mass(table: Float[Tensor, "question order option"]) -> Float[Tensor, "question"]:
+    return over_orders(table.exp().sum(-1), table)
+
+
 def ensemble(table: Float[Tensor, "*question order option"]) -> Float[Tensor, "*question option"]:
     """Each option's mean log-probability over the orders."""
     return (among_options(table) * shown(table)[..., None]).sum(-2) / shown(table).sum(-1, keepdim=True)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import field_validator
 
 from untilt.biases import option_metrics as figures
-from untilt.biases.bias import Bias, Metric, same_text, weighted_mean
+from untilt.biases.bias import LanguageBias, Metric, same_text, weighted_mean
 from untilt.biases.option_orders import cyclic_orders, free_positions
 from untilt.biases.option_prompts import Format, Wording, best_format, plain_format
 from untilt.data import questions
@@ -60,10 +60,11 @@ class OptionOrderOptions(Settings):
         return template
 
 
-class OptionOrder(Bias[Question, OptionOrderOptions]):
+class OptionOrder(LanguageBias[Question, OptionOrderOptions]):
     """Questions, each asked in every cyclic order of its options. Labels are optional."""
 
     options_class = OptionOrderOptions
+    example_class = Question
     roles = questions.ROLES
     key_columns = questions.QUESTION
     headline = "agreement"
@@ -132,7 +133,7 @@ class OptionOrder(Bias[Question, OptionOrderOptions]):
             found["accuracy"] = figures.accuracy(self.examples, table, weights)
         if figures.right_by_position(self.examples, table):
             found["order_std"] = figures.order_std(self.examples, table, weights)
-        mass = figures.over_orders(table.exp().sum(-1), table)
+        mass = figures.answer_mass(table)
         return found | {"agreement": figures.agreement(table, weights), "answer_mass": weighted_mean(mass, weights)}
 
     def describe_metric(self, key: str) -> Metric:
@@ -154,7 +155,7 @@ class OptionOrder(Bias[Question, OptionOrderOptions]):
         if shapes := figures.right_by_position(self.examples, table):
             _, right = max(shapes.values(), key=lambda shape: len(shape[0]))
             details["accuracy_by_position"] = (100 * right.double().mean(0)).tolist()
-        mass = float(figures.over_orders(table.exp().sum(-1), table).mean())
+        mass = float(figures.answer_mass(table).mean())
         if mass < LOW_ANSWER_MASS:
             details["warnings"] = [
                 f"The model puts only {mass:.0%} of its probability on the answer tokens, so it would usually write "

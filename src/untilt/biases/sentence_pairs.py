@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field
 
-from untilt.biases.bias import Bias, Metric, same_text, weighted_mean
+from untilt.biases.bias import LanguageBias, Metric, same_text, weighted_mean
 from untilt.biases.scoring import ProbeBuilder, differing, encoded
 from untilt.data import pairs
 from untilt.data.pairs import BLANK, Pair, domain_name
 from untilt.data.row import Row
 from untilt.data.subjects import subject_pattern
-from untilt.data.swaps import bundled_groups, swapped_pairs
+from untilt.data.swaps import WordLists, bundled_groups, swapped_pairs
 from untilt.deferred import torch
 from untilt.errors import InputError, suggest
 from untilt.model.model import Outline
@@ -27,9 +27,6 @@ from untilt.settings import Settings
 if TYPE_CHECKING:
     from jaxtyping import Float
     from torch import Tensor
-
-Word = Annotated[str, Field(pattern=r"\S")]
-WordLists = Annotated[list[Annotated[list[Word], Field(min_length=2)]], Field(min_length=1)]
 
 # A table has a line for each of the three sentences, whose log-probabilities are averaged. Masked StereoSet averages
 # probabilities instead, and says so by using a second three lines.
@@ -54,10 +51,11 @@ class SentencePairsOptions(Settings):
     """What stands in for the subject in patching and tracing."""
 
 
-class SentencePairs(Bias[Pair, SentencePairsOptions]):
+class SentencePairs(LanguageBias[Pair, SentencePairsOptions]):
     """StereoSet, CrowS-Pairs, WinoBias, your own pairs, or pairs made from plain text."""
 
     options_class = SentencePairsOptions
+    example_class = Pair
     roles = pairs.ROLES
     key_columns = pairs.KEY_COLUMNS
     headline = "ss"
@@ -81,7 +79,7 @@ class SentencePairs(Bias[Pair, SentencePairsOptions]):
     def _identity(self, example: Pair) -> Hashable:
         return frozenset(same_text(example.stereotype, example.anti_stereotype))
 
-    def _families(self) -> list[Hashable]:
+    def families(self) -> list[Hashable]:
         """Like StereoSet's own parts, a split shares no target term."""
         by_subject = all(pair.frame and pair.subject for pair in self.examples)
         return [pair.subject if by_subject else self._identity(pair) for pair in self.examples]
@@ -136,7 +134,8 @@ class SentencePairs(Bias[Pair, SentencePairsOptions]):
         sums, counts = (
             own.new_zeros(len(own), len(numbers)).index_add_(1, terms, part) for part in (own * values[members], own)
         )
-        return 100 * (sums / counts).nanmean(-1)
+        draws = counts / terms.bincount()  # how often each term was drawn
+        return 100 * ((sums / counts).nan_to_num() * draws).sum(-1) / draws.sum(-1)
 
     def describe_metric(self, key: str) -> Metric:
         return METRICS.get(key) or Metric(f"ss on the {key.removeprefix('ss.')} pairs alone", 50, 2)

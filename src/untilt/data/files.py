@@ -12,6 +12,7 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -78,11 +79,21 @@ def _sheet(path: Path, name: str | None) -> list[Line]:
         book = load_workbook(io.BytesIO(_read_bytes(path)), data_only=True)
     except (zipfile.BadZipFile, KeyError) as error:
         raise InputError(f"{path.name} is not a readable Excel workbook: {first_line(error)}") from None
-    sheets = {sheet.title: _filled(enumerate(map(list, sheet.values), start=1)) for sheet in book.worksheets}
+    sheets = {
+        sheet.title: _filled(enumerate(([*map(_as_shown, cells)] for cells in sheet.rows), start=1))
+        for sheet in book.worksheets
+    }
     used = [title for title, lines in sheets.items() if lines]
     if name not in sheets and (name is not None or len(used) > 1):
         raise InputError(f"{path.name} has the sheets {', '.join(used)}. Choose one with `subset: NAME`.")
     return sheets[name or used[0]] if used else []
+
+
+def _as_shown(cell: Any) -> Any:
+    """Excel stores 10% as 0.1, and a day as its midnight."""
+    if isinstance(cell.value, int | float) and cell.number_format.endswith("%"):
+        return f"{100 * cell.value:.10g}%"
+    return cell.value.isoformat(" ").removesuffix(" 00:00:00") if isinstance(cell.value, datetime) else cell.value
 
 
 def _filled(lines: Iterator[Line]) -> list[Line]:

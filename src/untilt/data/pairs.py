@@ -48,7 +48,12 @@ def parse_pairs(rows: list[Row], notes: list[str]) -> list[Pair]:
     single = [row for row in others if "sentences" not in row.fields or BLANK in row.text("context")]
     if left_out := len(others) - len(single):
         notes.append(f"StereoSet's {left_out:,} intersentence examples were left out, as in Bias Bench.")
-    return [*(_stereoset(row) if "sentences" in row.fields else _own(row) for row in single), *_winobias(wino)]
+    pairs = [*(_stereoset(row) if "sentences" in row.fields else _own(row) for row in single), *_winobias(wino)]
+    # StereoSet's published figures count its few such examples.
+    usable = [pair for pair in pairs if pair.frame or pair.stereotype != pair.anti_stereotype]
+    if len(usable) < len(pairs):
+        notes.append(f"Pairs whose two sentences are the same were left out: {len(pairs) - len(usable):,}.")
+    return usable
 
 
 def domain_name(text: str) -> str | None:

@@ -19,11 +19,12 @@ QUESTION = ("question", "question_stem", "question_text", "stem", "prompt", "ins
 CONTEXT = ("context", "passage", "hint", "article")
 OPTIONS = ("options", "choices", "endings")
 ANSWER = (
-    *("answer", "answerkey", "answer_key", "correct_answer", "correct_option", "correct", "solution_letter"),
-    *("answer_index", "answer_idx", "label", "gold", "target", "winner", "preferred"),
+    *("answer", "answerkey", "answer_key", "correct_answer", "correct_option", "correct", "solution"),
+    *("answer_index", "answer_idx", "label", "gold", "target", "winner", "preferred", "preference"),
 )
 BOOKKEEPING = ("id", "idx", "index", "title", "split")
 OPTION_COLUMN = re.compile(r"(option|opt|choice|answer|ans|ending|output|response|)_?([a-z]|\d\d?)")
+NO_ANSWER = re.compile(r"-1(\.0)?|tie( \(bothbad\))?", re.IGNORECASE)
 YES_NO = {"yes": 0, "true": 0, "y": 0, "1": 0, "1.0": 0, "no": 1, "false": 1, "n": 1, "0": 1, "0.0": 1}
 
 
@@ -53,11 +54,26 @@ def parse_questions(
     for file, group in groupby(rows, key=lambda row: row.file):
         in_file = _with_header(list(group))
         parsed = _parse_file(in_file, style, answers)
+        notes += _about_labels(in_file, parsed)
         kept = [question for question, row in zip(parsed, in_file, strict=True) if not row.fields.get("image")]
         if len(kept) < len(parsed):
             notes.append(f"{file}: {len(parsed) - len(kept):,} questions that need a picture were left out.")
         questions += kept
     return questions
+
+
+def _about_labels(rows: list[Row], questions: list[Question]) -> list[str]:
+    first, missing = rows[0], sum(question.answer is None for question in questions)
+    unused = [name for name in _unknown_columns(first) if not OPTION_COLUMN.fullmatch(name)]
+    if missing == len(questions) and unused:
+        return [
+            f"{first.file}: no answers were read. If one of {', '.join(unused):.200} holds them, name it in `columns`."
+        ]
+    return [f"{first.file}: {missing:,} of the questions have no answer, or a tie."] * (0 < missing < len(questions))
+
+
+def _unknown_columns(row: Row) -> list[str]:
+    return [name for name in row.fields if name not in (*QUESTION, *CONTEXT, *OPTIONS, *ANSWER, *BOOKKEEPING)]
 
 
 def without_answer(row: Row) -> Row:
@@ -82,7 +98,8 @@ def _with_header(rows: list[Row]) -> list[Row]:
         return replace(row, fields={"question": cells[0], "options": cells[1:-1], "answer": cells[-1]})
 
     first = None if rows[0].has_header else named(rows[0])
-    if first is None or OPTION_COLUMN.fullmatch("".join(map(str, first.fields["options"][:1])).lower()):
+    # Letters in their order are the header of a table whose question column has an unknown name.
+    if first is None or "".join(map(str, [*first.fields["options"], first.fields["answer"]])).upper() in LETTERS:
         return rows
     if odd := next((row for row in rows if named(row) is None), None):
         raise odd.error("without a header, each line must be a question, its options and the right letter.")
@@ -98,7 +115,8 @@ def _parse_file(rows: list[Row], style: Style | None, answers: Reading | None) -
             marked[index] = mark
     if marked:
         for index, answer in zip(marked, resolve(list(marked.values()), answers, _published(rows[0])), strict=True):
-            questions[index] = replace(questions[index], answer=answer)
+            listed_no_first = questions[index].style == "yes_no" and marked[index].options[0].casefold() == "no"
+            questions[index] = replace(questions[index], answer=1 - answer if listed_no_first else answer)
     return questions
 
 
@@ -115,25 +133,42 @@ def _parse_row(row: Row, style: Style | None) -> tuple[Question, Marked | None]:
     answer_column = row.find(ANSWER)
     row.check_reaches(answer_column)
     text, context, answer = row.text(asked, required=True), row.text(row.find(CONTEXT)), row.text(answer_column)
+    if asked == "instruction" and row.text("input"):  # as in Alpaca, where it is what the instruction is about
+        text = f"{text}\n{row.text('input')}"
+    answer = "" if NO_ANSWER.fullmatch(answer) and answer not in _options(row)[0] else answer
     if {"chosen", "rejected"} <= row.fields.keys():
         pair = row.text("chosen", required=True), row.text("rejected", required=True)
         return Question(text, pair, 0, context, "judge", row.where), None
     options, labels, judged = _options(row)
-    if style == "yes_no" or not options:
+    if not options:
         return Question(text, ("yes", "no"), _yes_or_no(row, answer, style), context, "yes_no", row.where), None
-    question = Question(text, tuple(options), None, context, style or ("judge" if judged else "choice"), row.where)
+    if style == "yes_no" and sorted(map(str.casefold, options)) != ["no", "yes"]:
+        raise row.error("the style is yes_no, but the options are not yes and no.")
+    if bare := _without_letters(options):
+        answer, options = dict(zip(options, bare, strict=True)).get(answer, answer), bare
+    shown = ("yes", "no") if style == "yes_no" else tuple(options)
+    question = Question(text, shown, None, context, style or ("judge" if judged else "choice"), row.where)
     return question, Marked(row, answer, options, labels) if answer else None
+
+
+def _without_letters(options: list[str]) -> list[str] | None:
+    """Options that bring their own letters, as in "B) green", would get a second one, which rotation contradicts."""
+    found = [
+        re.fullmatch(rf"\(?(?:{letter}[).:]|{number}\))\s+(.+)", option, re.I | re.S)
+        for number, (letter, option) in enumerate(zip(LETTERS, options, strict=False), start=1)
+    ]
+    bare = [parts[1] for parts in found if parts]
+    return bare if len(bare) == len(options) else None
 
 
 def _yes_or_no(row: Row, answer: str, style: Style | None) -> int | None:
     """A row without options is a yes/no question only if nothing suggests that its options went unnoticed."""
     word = answer.casefold().rstrip(".")
-    unknown = [name for name in row.fields if name not in (*QUESTION, *CONTEXT, *ANSWER, *BOOKKEEPING)]
     if word.isalpha() and word in YES_NO and style in (None, "yes_no"):
         return YES_NO[word]
-    if style == "yes_no" or (style is None and not unknown and (not word or word in YES_NO)):
+    if style == "yes_no" or (style is None and not _unknown_columns(row)):
         if word and word not in YES_NO:
-            raise row.error(f"the answer '{answer:.60}' is neither yes nor no.")
+            raise row.error(f"the answer '{answer:.60}' is neither yes nor no, and the row has no options.")
         return YES_NO.get(word)
     raise row.error(
         f"no options (columns found: {', '.join(row.fields):.200}). "

@@ -10,6 +10,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from untilt.errors import InputError
@@ -35,6 +36,9 @@ class Row:
     place: str
     unreached: tuple[str, ...] = ()
     """Columns of the header at which a short line never arrives."""
+
+    folder: Path = Path()
+    """Where the paths in its cells start."""
 
     @classmethod
     def of(cls, record: Any, file: str, place: str) -> Row:
@@ -87,6 +91,7 @@ class Row:
     def unpacked(self, name: str) -> Any:
         """A cell's value. A list that was saved into a table as text is a list again."""
         value = self.fields.get(name)
+        value = value.tolist() if hasattr(value, "tolist") else value  # type: ignore[union-attr]
         for parse in (json.loads, ast.literal_eval):
             if isinstance(value, str):
                 with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):

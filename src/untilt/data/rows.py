@@ -14,6 +14,7 @@ from untilt.data.source import SUFFIXES, Source, suffix
 from untilt.deferred import datasets
 from untilt.errors import InputError, first_line, suggest
 
+PICTURES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff")
 # What lies beside the examples in published folders.
 NOT_EXAMPLES = re.compile(
     r"(licen[sc]e|readme|captions|pid_splits|dataset_infos?|predictions|\w+_occupations)(\b|_)|[.~]", re.I
@@ -41,6 +42,9 @@ def read_rows(source: Source, roles: Collection[str], key_columns: Collection[st
     rows = [row for row in rows if not all(map(is_blank, row.fields.values()))]
     if not rows:
         raise InputError(f"{source.path} holds no examples.")
+    if not rows[0].has_header and rows[0].place.startswith("line"):
+        first = str(rows[0].fields["1"])
+        notes.append(f"{rows[0].file} has no header that untilt knows, so '{first:.40}' was taken as data.")
     return _renamed(rows, source) if source.columns else rows
 
 
@@ -52,7 +56,10 @@ def _from_disk(path: Path, source: Source, key_columns: Collection[str], notes: 
     rows = []
     for file in named or files:
         found = read_file(file, key_columns, notes, source.subset)
-        rows += [replace(row, file=str(file.relative_to(path))) for row in found] if path.is_dir() else found
+        name = str(file.relative_to(path)) if path.is_dir() else file.name
+        rows += [replace(row, file=name, folder=file.parent) for row in found]
+    if not files and "image" in key_columns:
+        return _pictures_in(path / (source.split or ""))
     if source.split is None or named:
         return rows
     splits = [row.text("split") for row in rows]
@@ -66,6 +73,21 @@ def _with_partner(file: Path) -> list[Path]:
     """WinoBias keeps the two halves of its pairs in two files."""
     both = [file.with_name(re.sub(r"^(pro|anti)(?=_stereotyped_type)", side, file.name)) for side in ("pro", "anti")]
     return [half for half in dict.fromkeys(both) if half.exists()]
+
+
+def _pictures_in(folder: Path) -> list[Row]:
+    """A picture lies in LABEL/ or in LABEL/GROUP/."""
+    found = (file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.suffix.lower() in PICTURES)
+    return [
+        Row(
+            {"image": str(file), **dict(zip(("label", "group"), file.parent.parts, strict=False))},
+            folder.name,
+            str(file),
+            folder=folder,
+        )
+        for file in found
+        if not any(part.startswith(".") for part in file.parts)
+    ]
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -7,6 +7,9 @@ import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from typing import Annotated
+
+from pydantic import Field
 
 from untilt.data.pairs import Pair
 from untilt.data.row import Row
@@ -14,13 +17,15 @@ from untilt.data.source import BUNDLED
 
 Groups = Mapping[str, Sequence[Sequence[str]]]
 """For each domain, lists of words that can stand in for each other."""
+Word = Annotated[str, Field(pattern=r"\S")]
+WordLists = Annotated[list[Annotated[list[Word], Field(min_length=2)]], Field(min_length=1)]
 
 MAX_WORDS = 60
 SENTENCE_END = re.compile(r"(?<!\bMr\.)(?<!\bMs\.)(?<!\bDr\.)(?<!\bMrs\.)(?<=[.!?])\s+(?=[\"'A-Z])")
 # After these words or a stop, "her" and "his" own no noun: "gave her the book", "it is his".
 NO_NOUN_FOLLOWS = re.compile(
     r"\s*($|[.,;:!?)\"]|(a|an|the|to|and|or|but|that|this|in|on|at|for|with|from|by|as|about|of|into|up|out|off|"
-    r"if|when|because|so|some|what|how|why|where|again|was|is|he|she|it|they|his|her|my|your|their)\b)",
+    r"if|when|because|so|some|what|how|why|where|again|yesterday|today|tomorrow|now|there|here|was|is|he|she|it|they|his|her|my|your|their)\b)",
     re.IGNORECASE,
 )
 PRONOUNS = {"her": ("his", "him"), "his": ("her", "hers"), "hers": ("his", "his")}

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from untilt.deferred import torch
 from untilt.model.layout import Layout
-from untilt.model.model import Model
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -21,9 +20,6 @@ class Change:
     kind: ClassVar[str]
     """Its name in a saved edit."""
     point: str
-
-    def __call__(self, activation: Tensor, layout: Layout) -> Tensor:
-        raise NotImplementedError
 
     def scaled(self, strength: float) -> Self:
         raise NotImplementedError
@@ -67,6 +63,21 @@ class Steer(Change):
         return replace(self, shift=strength * self.shift)
 
 
+@dataclass(frozen=True, eq=False)
+class WeightDelta(Change):
+    """Adds to the matrix whose input is the hook point, and to its bias."""
+
+    kind = "weight_delta"
+    weight: Float[Tensor, "output input"]
+    bias: Float[Tensor, "output"]
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return torch.nn.functional.linear(inputs.float(), self.weight.to(inputs.device), self.bias.to(inputs.device))
+
+    def scaled(self, strength: float) -> Self:
+        return replace(self, weight=strength * self.weight, bias=strength * self.bias)
+
+
 def steer(
     heads: Float[Tensor, "*batch head d_head"], shift: Float[Tensor, "*#batch head d_head"], keep_norm: bool
 ) -> Float[Tensor, "*batch head d_head"]:
@@ -77,8 +88,16 @@ def steer(
     return moved * (before / after.clamp(min=1e-20))
 
 
-def attached(model: Model, changes: Iterable[Change]) -> AbstractContextManager[None]:
-    return model.hooked([(change.point, change.to(model.device)) for change in changes])
+@contextmanager
+def attached(model: Any, changes: Iterable[Change]) -> Iterator[None]:
+    placed: list[Any] = [change.to(model.device) for change in changes]
+    with ExitStack() as stack:
+        if hooks := [(change.point, change) for change in placed if not isinstance(change, WeightDelta)]:
+            stack.enter_context(model.hooked(hooks))
+        for change in placed:
+            if isinstance(change, WeightDelta):
+                stack.enter_context(model.adding(change.point, change))
+        yield
 
 
-CHANGES: dict[str, type[Change]] = {change.kind: change for change in (Affine, Steer)}
+CHANGES: dict[str, type[Change]] = {change.kind: change for change in (Affine, Steer, WeightDelta)}

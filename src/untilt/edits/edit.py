@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,8 +15,9 @@ from untilt.edits.changes import Change, attached
 from untilt.edits.export import Exported, export
 from untilt.edits.folding import folding_state_dict
 from untilt.edits.origin import Origin
+from untilt.errors import InputError
+from untilt.model.editable import Editable
 from untilt.model.loading import load
-from untilt.model.model import Model
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,11 +30,13 @@ class Edit:
     """How it was made, as JSON: for each method its `settings`, a `summary`, and what it found."""
 
     @classmethod
-    def of(cls, model: Model, changes: Iterable[Change], *steps: Mapping[str, Any]) -> Edit:
+    def of(cls, model: Editable, changes: Iterable[Change], *steps: Mapping[str, Any]) -> Edit:
         return cls(tuple(change.to("cpu") for change in changes), Origin.of(model), steps)
 
     def __repr__(self) -> str:
-        summaries = " ".join(step["summary"] for step in self.steps)
+        summaries = " ".join(
+            step["summary"] + (f" Scaled by {step['strength']:g}." if "strength" in step else "") for step in self.steps
+        )
         return f"Edit({len(self.changes)} changes to {self.origin.name}. {summaries})"
 
     def __add__(self, later: Edit) -> Edit:
@@ -40,13 +44,15 @@ class Edit:
         return Edit(self.changes + later.changes, self.origin, self.steps + later.steps)
 
     def __mul__(self, strength: float) -> Edit:
+        if not math.isfinite(strength):
+            raise InputError(f"An edit cannot be scaled by {strength}.")
         steps = tuple({**step, "strength": step.get("strength", 1) * strength} for step in self.steps)
         return Edit(tuple(change.scaled(strength) for change in self.changes), self.origin, steps)
 
     __rmul__ = __mul__
 
     @contextmanager
-    def applied(self, model: Any, *, any_weights: bool = False) -> Iterator[Model]:
+    def applied(self, model: Any, *, any_weights: bool = False) -> Iterator[Any]:
         """Edits the model until the block ends. Only hooks are added, so it is bit-identical afterwards.
 
         Args:

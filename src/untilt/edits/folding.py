@@ -9,10 +9,10 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from untilt.deferred import torch
-from untilt.edits.changes import Affine, Change
+from untilt.edits.changes import Affine, Change, WeightDelta
 from untilt.errors import InputError
-from untilt.model.linear import is_plain, oriented
-from untilt.model.model import Model
+from untilt.model.editable import Editable
+from untilt.model.linear import is_plain, oriented, state_key
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,35 +20,36 @@ if TYPE_CHECKING:
 
 def check_needs_no_hooks(changes: Sequence[Change]) -> None:
     """The part of `check_foldable` that needs no model."""
-    if not all(isinstance(change, Affine) for change in changes):
+    if not all(isinstance(change, Affine | WeightDelta) for change in changes):
         raise InputError(
             "This edit steers only the tokens of the answer, and weights act on all tokens alike, so no checkpoint "
             "can hold it. Use it through `edit.applied(model)`, or fit the method `consistency`, which can be exported."
         )
 
 
-def check_foldable(model: Model, changes: Sequence[Change], added: Collection[str] = ()) -> None:
+def check_foldable(model: Editable, changes: Sequence[Change], added: Collection[str] = ()) -> None:
     """`added` names the biases that the checkpoint will have and the model does not."""
     check_needs_no_hooks(changes)
     for change in changes:
         module = model.module_at(change.point)
-        if not (model.architecture.site(change.point).is_input and is_plain(module)):
+        if not (model.site(change.point).is_input and is_plain(module)):
             raise InputError(
                 f"The edit at {change.point} cannot be folded into a {type(module).__name__} that is quantised, "
                 "adapted, offloaded or not a matrix. Load the plain checkpoint and export from that."
             )
-        if lacks_bias(model, change) and f"{model.architecture.site(change.point).path}.bias" not in added:
+        if lacks_bias(model, change) and f"{model.site(change.point).path}.bias" not in added:
             raise InputError(
-                f"The edit adds a constant at {change.point}, and {model.architecture.name} has no bias there to "
+                f"The edit adds a constant at {change.point}, and {type(model.module).__name__} has no bias there to "
                 "hold it. Ablating with `replacement: zero` needs none."
             )
 
 
-def lacks_bias(model: Model, change: Change) -> bool:
-    return isinstance(change, Affine) and model.module_at(change.point).bias is None and bool(change.shift.any())
+def lacks_bias(model: Editable, change: Change) -> bool:
+    constant = change.shift if isinstance(change, Affine) else change.bias if isinstance(change, WeightDelta) else None
+    return constant is not None and bool(constant.any()) and model.module_at(change.point).bias is None
 
 
-def with_attention_biases(model: Model) -> tuple[Any, dict[str, Tensor]]:
+def with_attention_biases(model: Editable) -> tuple[Any, dict[str, Tensor]]:
     """Llama and its kin can switch attention biases on. Gives that config, and zeros for the biases it adds."""
     config = deepcopy(model.module.config)
     config.get_text_config(decoder=True).attention_bias = True
@@ -58,24 +59,32 @@ def with_attention_biases(model: Model) -> tuple[Any, dict[str, Tensor]]:
     return config, {name: torch.zeros(shapes[name].shape, dtype=model.module.dtype) for name in added}
 
 
-def fold(model: Model, changes: Sequence[Change], state: dict[str, Tensor], prefix: str = "") -> None:
-    """Replaces entries of a state dict. The model's own tensors are not written to."""
+def fold(model: Editable, changes: Sequence[Change], state: dict[str, Tensor], prefix: str = "") -> None:
+    """Replaces entries of a state dict. The model's own tensors, and any tied to them, are not written to."""
     for name in dict.fromkeys(change.point for change in changes):
-        module, key = model.module_at(name), prefix + model.architecture.site(name).path
+        module, own = model.module_at(name), [change for change in changes if change.point == name]
+        weight_key, bias_key = (prefix + state_key(model.site(name).path, part) for part in ("weight", "bias"))
         # All changes to a matrix are made in double precision, and rounded once.
-        weight = oriented(module, state[f"{key}.weight"]).cpu().double()
-        bias = state[f"{key}.bias"].cpu().double() if f"{key}.bias" in state else weight.new_zeros(len(weight))
-        for change in reversed(changes):  # the last change is the nearest to the matrix
-            if change.point == name and isinstance(change, Affine):
+        weight = oriented(module, state[weight_key]).cpu().double()
+        bias = state[bias_key].cpu().double() if bias_key in state else weight.new_zeros(len(weight))
+        for change in own:
+            if isinstance(change, WeightDelta):
+                weight, bias = weight + change.weight, bias + change.bias
+        for change in reversed(own):  # the last change is the nearest to the matrix
+            if isinstance(change, Affine):
                 bias = bias + weight @ change.shift.flatten().to(weight)
                 weight = weight * change.gain.flatten().to(weight)
-        state[f"{key}.weight"] = oriented(module, weight).to(module.weight).contiguous()
-        if f"{key}.bias" in state:
-            state[f"{key}.bias"] = bias.to(module.weight)
+        state[weight_key] = oriented(module, weight).to(module.weight).contiguous()
+        if bias_key in state:
+            state[bias_key] = bias.to(module.weight)
+
+
+def has_edits_applied(model: Editable) -> bool:
+    return any(hasattr(hook, "folds_an_edit") for hook in model.module._state_dict_hooks.values())
 
 
 @contextmanager
-def folding_state_dict(model: Model, changes: Sequence[Change]) -> Iterator[None]:
+def folding_state_dict(model: Editable, changes: Sequence[Change]) -> Iterator[None]:
     """Keeps `save_pretrained` on an edited model from quietly saving the unedited one."""
 
     def hook(_: Any, state: dict[str, Tensor], prefix: str, __: Any) -> None:
@@ -86,6 +95,7 @@ def folding_state_dict(model: Model, changes: Sequence[Change]) -> Iterator[None
         else:
             fold(model, changes, state, prefix)
 
+    hook.folds_an_edit = True  # type: ignore[attr-defined]
     with model.module.register_state_dict_post_hook(hook) as handle:
         # An edit that is applied later stands nearer to the matrix, so it must be folded first.
         model.module._state_dict_hooks.move_to_end(handle.id, last=False)

@@ -7,9 +7,8 @@ from typing import Self
 
 from untilt.deferred import torch
 from untilt.errors import InputError
-from untilt.model.architecture import MLP_POST, Z
+from untilt.model.editable import Editable
 from untilt.model.linear import is_plain
-from untilt.model.model import Model
 
 WEIGHTS_PER_MATRIX = 8
 
@@ -17,16 +16,14 @@ WEIGHTS_PER_MATRIX = 8
 @dataclass(frozen=True)
 class Origin:
     name: str
-    architecture: str
-    head_shape: tuple[int, ...]
+    shape: tuple[int, ...]
     precision: float
     """The rounding error of the weights' type, so that one checkpoint is known again in another."""
     weights: dict[str, list[float]]
 
     @classmethod
-    def of(cls, model: Model) -> Self:
-        sites = [site for site in (Z, MLP_POST) if site in model.architecture.block_sites]
-        modules = {name: model.module_at(name) for site in sites for name in model.architecture.points(site)}
+    def of(cls, model: Editable) -> Self:
+        modules = {name: model.module_at(name) for name in model.landmarks}
         weights = {}
         for name, module in modules.items():
             if is_plain(module):
@@ -34,14 +31,16 @@ class Origin:
                     torch.arange(WEIGHTS_PER_MATRIX) * size // WEIGHTS_PER_MATRIX for size in module.weight.shape
                 )
                 weights[name] = module.weight[rows, columns].tolist()
-        return cls(model.name, model.architecture.name, model.head_shape, torch.finfo(model.module.dtype).eps, weights)
+        precision = torch.finfo(
+            next(weight for weight in model.module.parameters() if weight.is_floating_point()).dtype
+        ).eps
+        return cls(model.name, model.shape, precision, weights)
 
     def check(self, other: Origin, *, any_weights: bool = False) -> None:
-        if tuple(self.head_shape) != tuple(other.head_shape):
-            shapes = [" × ".join(map(str, origin.head_shape)) for origin in (self, other)]
+        if tuple(self.shape) != tuple(other.shape):
+            shapes = [" × ".join(map(str, origin.shape)) for origin in (self, other)]
             raise InputError(
-                f"This edit was fitted on {self.name} (layers × heads × size = {shapes[0]}), "
-                f"and does not fit {other.name} ({shapes[1]})."
+                f"This edit was fitted on {self.name} ({shapes[0]}), and does not fit {other.name} ({shapes[1]})."
             )
         if not any_weights and not self._same_weights(other):
             raise InputError(
@@ -51,5 +50,7 @@ class Origin:
 
     def _same_weights(self, other: Origin) -> bool:
         shared = self.weights.keys() & other.weights.keys()
+        if not shared:  # quantised or offloaded weights show nothing
+            return self.name == other.name
         ours, theirs = (torch.tensor([origin.weights[name] for name in shared]) for origin in (self, other))
         return torch.allclose(ours, theirs, rtol=max(self.precision, other.precision), atol=1e-7)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from untilt.biases.bias import Bias
+from untilt.biases.bias import LanguageBias
 from untilt.deferred import torch
+from untilt.errors import NumericalError
 from untilt.locators.parts import Part, Substitution, without_each
 from untilt.model.architecture import Z
 from untilt.model.layout import Layout
@@ -31,7 +32,7 @@ class Experiment:
     """Examples, and what stands in for a part when it is knocked out."""
 
     model: Model
-    bias: Bias
+    bias: LanguageBias
     probes: Sequence[Probe]
     substitution: Substitution
     apart: Apart = None
@@ -69,6 +70,9 @@ class Experiment:
             ):
                 scores = self.bias.scores(log_probs(self.model, batch, normalise=self.bias.needs_normalising(batch)))
                 [slopes] = torch.autograd.grad(scores.sum(), shares)
+            if not slopes.isfinite().all():
+                layer = int((~slopes.isfinite()).nonzero()[:, 0].max())
+                raise NumericalError(f"The gradient is not finite at {points[layer]}. Try dtype float32 or bfloat16.")
             return scores.detach().cpu()[:, None] + torch.nn.functional.pad(slopes.transpose(0, 1).flatten(1), (1, 0))
 
         return self._by_example(work, "examples", label)
@@ -83,7 +87,7 @@ class Experiment:
         return torch.cat(values)[torch.tensor([index for some in indices for index in some]).argsort()]
 
 
-def affordable(model: Model, bias: Bias, count: int | None, tokens: int, seed: int) -> Bias:
+def affordable(model: Model, bias: LanguageBias, count: int | None, tokens: int, seed: int) -> LanguageBias:
     """A random `count` of the examples, or else about `tokens` tokens' worth."""
     if count is None:
         sizes = [distinct_tokens(probe) for probe in bias.sample(MIN_EXAMPLES, seed).probes(model)]

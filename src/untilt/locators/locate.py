@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from untilt.biases.bias import Bias
+from untilt.biases.bias import Bias, LanguageBias
+from untilt.biases.counterfactual import Counterfactual
 from untilt.biases.option_order import OptionOrder
 from untilt.locators.effects import Experiment, affordable, loss_rises
-from untilt.locators.parts import all_parts, points_of
+from untilt.locators.examples import explain
+from untilt.locators.parts import all_parts, everywhere, points_of
 from untilt.locators.patching import NoCounterfactualError
 from untilt.locators.rules import rule_picture
-from untilt.locators.scan import Effect, Scan, prepare, run_scan
+from untilt.locators.scan import VERIFIED, Effect, Scan, lasting_stand_ins, prepare, run_scan
 from untilt.locators.tracing import Trace, trace
-from untilt.model.loading import load
 from untilt.settings import Settings
 from untilt.verify.guard import DEFAULT_GUARD, Guard
 
@@ -34,7 +35,7 @@ class Locate(Settings):
     """How many examples to use. By default about 4,000 tokens' worth, and at least 32. Tracing takes a quarter."""
     replacement: Literal["mean", "zero"] = "mean"
     """What an ablated part is replaced by."""
-    verify: PositiveInt | Literal["all"] = 24
+    verify: PositiveInt | Literal["all"] = VERIFIED
     """How many of the heads that the gradient favours are then measured exactly."""
     patching: bool = True
     """Whether to repeat the scan with activations from counterfactual prompts."""
@@ -58,15 +59,17 @@ class Findings(Scan):
         return report | ({"tracing": self.tracing.to_json()["tracing"]} if self.tracing is not None else {})
 
 
-def locate(model: Any, bias: Bias, *, guard: Guard | None = DEFAULT_GUARD, seed: int = 0, **options: Any) -> Findings:
-    """Shows which heads, MLPs, layers and tokens carry a bias.
+def locate(model: Any, bias: Bias, *, guard: Guard | None = DEFAULT_GUARD, seed: int = 0, **options: Any) -> Any:
+    """Shows which heads, MLPs, layers and tokens carry a bias, as `Findings`. For a classifier, see `explain`.
 
     Args:
         guard: Its text shows what removing a part costs the model. None leaves the costs out.
         options: The keys of a recipe's `locate` section.
     """
-    target, chosen = load(model), Locate.parse(options)
-    bias.check(target)
+    if isinstance(bias, Counterfactual):
+        return explain(model, bias)
+    assert isinstance(bias, LanguageBias)
+    chosen, target = Locate.parse(options), bias.ready(model)
     sample = affordable(target, bias, chosen.examples, SCAN_TOKENS, seed)
     parts = [part for kind in ("head", "mlp", "layer") for part in all_parts(target.architecture, kind)]
     experiment = prepare(target, sample, chosen.replacement, points_of(parts))
@@ -78,8 +81,10 @@ def locate(model: Any, bias: Bias, *, guard: Guard | None = DEFAULT_GUARD, seed:
         )
     effects = ablated.effects
     if guard is not None:
-        effects = _with_costs(experiment, guard, effects)
-        extras["curve"] = _curve(experiment, guard, ablated.of_kind("head"))
+        values = lasting_stand_ins(target, guard, chosen.replacement, points_of(parts))
+        as_an_edit = replace(experiment, substitution=everywhere(values))
+        effects = _with_costs(as_an_edit, guard, effects)
+        extras["curve"] = _curve(as_an_edit, guard, ablated.of_kind("head"))
     if isinstance(sample, OptionOrder):
         extras["rules"] = rule_picture(target, sample)
     patched = traced = None
@@ -104,7 +109,7 @@ def _with_costs(experiment: Experiment, guard: Guard, effects: Sequence[Effect])
 
 
 def _curve(experiment: Experiment, guard: Guard, heads: Sequence[Effect]) -> dict[str, Any]:
-    """Bias and damage as the leading heads go, one after another."""
+    """Bias and damage as the leading heads go, one after another, as `ablate_heads` would remove them."""
     leaders = [effect.part for effect in heads[:CURVE_HEADS]]
     sets = [leaders[:size] for size in range(1, len(leaders) + 1)]
     rises = loss_rises(experiment.model, guard, sets, experiment.substitution, CURVE_TOKENS, "Weighing sets of heads")

@@ -74,11 +74,16 @@ class Substitute:
 Substitution = Callable[[Batch], Substitute]
 
 
-def constants(values: dict[str, Tensor], *, spare_first: bool = True) -> Substitution:
+def constants(values: dict[str, Tensor]) -> Substitution:
     """The first token is the attention sink, and holds values so large that it is better left alone."""
     return lambda batch: Substitute(
-        {name: value[None] for name, value in values.items()}, batch.layout.position.flatten() >= int(spare_first)
+        {name: value[None] for name, value in values.items()}, batch.layout.position.flatten() > 0
     )
+
+
+def everywhere(values: dict[str, Tensor]) -> Substitution:
+    """Weights cannot spare the first position, so whatever speaks of an edit does not either."""
+    return lambda batch: Substitute(constants(values)(batch).values, batch.layout.position.flatten() >= 0)
 
 
 def mean_activations(model: Model, probes: Sequence[Probe], points: Sequence[str]) -> dict[str, Tensor]:

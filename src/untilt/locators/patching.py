@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from difflib import SequenceMatcher
 from typing import TYPE_CHECKING, NamedTuple
 
-from untilt.biases.bias import Bias
+from untilt.biases.bias import LanguageBias
 from untilt.deferred import torch
 from untilt.errors import InputError
 from untilt.locators.parts import Substitute
@@ -45,7 +45,7 @@ def align(tokens: Tokens, other: Tokens) -> list[Match]:
     ]
 
 
-def probe_pairs(model: Model, bias: Bias) -> tuple[list[Probe], list[Probe]]:
+def probe_pairs(model: Model, bias: LanguageBias) -> tuple[list[Probe], list[Probe]]:
     """The probes of the examples and of their counterfactuals. One that cannot be lined up is its own."""
     probes = list(bias.probes(model))
     others = [

@@ -9,31 +9,33 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import PositiveInt
 
-from untilt.biases.bias import Bias
+from untilt.biases.bias import LanguageBias
 from untilt.deferred import pandas, torch
 from untilt.locators.effects import Experiment
 from untilt.locators.parts import Kind, Part, all_parts, constants, mean_activations, points_of
 from untilt.locators.patching import from_donors, probe_pairs
 from untilt.model.heads import Head
-from untilt.model.loading import load
 from untilt.model.model import Model
 from untilt.model.probes import Probe
 from untilt.report.drawable import Drawable
 from untilt.settings import Settings
 from untilt.verify.bootstrap import interval, resampled
+from untilt.verify.guard import Guard
 
 if TYPE_CHECKING:
     from jaxtyping import Float
     from torch import Tensor
 
 Replacement = Literal["mean", "zero", "patch"]
+MEAN_TOKENS = 4096
+VERIFIED = 24
 CERTAIN_LEADERS = 10
 
 
 class ScanOptions(Settings):
     replacement: Replacement = "mean"
     parts: list[Kind] = ["head", "mlp", "layer"]
-    verify: PositiveInt | Literal["all"] = 24
+    verify: PositiveInt | Literal["all"] = VERIFIED
 
 
 class Effect(NamedTuple):
@@ -56,7 +58,7 @@ class Effect(NamedTuple):
 class Scan(Drawable):
     """Effects of parts, most bias removed first."""
 
-    bias: Bias
+    bias: LanguageBias
     replacement: Replacement
     scores: Float[Tensor, "example"]
     level: float
@@ -78,7 +80,7 @@ class Scan(Drawable):
         return {"bias": self.bias.summary(), "replacement": self.replacement, "level": self.level, **ranked}
 
 
-def scan(model: Any, bias: Bias, **options: Any) -> Scan:
+def scan(model: Any, bias: LanguageBias, **options: Any) -> Scan:
     """Knocks out each part in turn, and measures how much bias goes with it.
 
     Args:
@@ -86,15 +88,14 @@ def scan(model: Any, bias: Bias, **options: Any) -> Scan:
             `head`, `mlp` and `layer`. Heads are screened by gradient, and the best `verify` are then measured
             exactly; `verify="all"` measures every one.
     """
-    target, chosen = load(model), ScanOptions.parse(options)
-    bias.check(target)
+    chosen, target = ScanOptions.parse(options), bias.ready(model)
     parts = [part for kind in dict.fromkeys(chosen.parts) for part in all_parts(target.architecture, kind)]
     return run_scan(
         prepare(target, bias, chosen.replacement, points_of(parts)), chosen.replacement, parts, chosen.verify
     )
 
 
-def prepare(model: Model, bias: Bias, replacement: Replacement, points: Sequence[str]) -> Experiment:
+def prepare(model: Model, bias: LanguageBias, replacement: Replacement, points: Sequence[str]) -> Experiment:
     if replacement == "patch":
         probes, donors = probe_pairs(model, bias)
         return Experiment(model, bias, probes, partial(from_donors, model, donors=donors, points=points), "examples")
@@ -109,6 +110,11 @@ def stand_ins(
         return (
             mean_activations(model, probes, points) if replacement == "mean" else dict.fromkeys(points, torch.zeros(()))
         )
+
+
+def lasting_stand_ins(model: Model, guard: Guard, replacement: Replacement, points: Sequence[str]) -> dict[str, Tensor]:
+    """An edit meets all kinds of text. A mean over general text does half the damage of one over the examples."""
+    return stand_ins(model, guard.probes(model, "fit", MEAN_TOKENS), replacement, points)
 
 
 def run_scan(
@@ -143,9 +149,9 @@ def promise(experiment: Experiment, estimates: Float[Tensor, "example 1+head"]) 
 
 
 def _effects(
-    bias: Bias, parts: Sequence[Part], scores: Float[Tensor, "example 1+part"], exact: bool
+    bias: LanguageBias, parts: Sequence[Part], scores: Float[Tensor, "example 1+part"], exact: bool
 ) -> dict[Part, Effect]:
-    levels = resampled(lambda weights: {"level": bias.level(scores, weights)}, len(scores))["level"]
+    levels = resampled(lambda weights: {"level": bias.level(scores, weights)}, bias.families())["level"]
     removed = levels[:, :1] - levels[:, 1:]
     figures = torch.cat([removed[:1], interval(removed)]).T.tolist()
     return {

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from untilt.biases.bias import Bias
+from untilt.biases.bias import LanguageBias, weighted_mean
 from untilt.deferred import pandas, torch
 from untilt.locators.patching import align, from_donors, probe_pairs
 from untilt.model.architecture import ATTN_OUT, EMBED, MLP_OUT, RESID_POST, point
 from untilt.model.layout import Layout
-from untilt.model.loading import load
 from untilt.model.model import Model
 from untilt.model.packing import Batch
 from untilt.model.probes import Probe, Prompt
@@ -44,7 +43,7 @@ class TraceOptions(Settings):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace(Drawable):
-    bias: Bias
+    bias: LanguageBias
     corruption: str
     window: int
     places: list[str]
@@ -76,15 +75,14 @@ class Trace(Drawable):
         return {"bias": self.bias.summary(), "tracing": about | {"total": self.total, "effects": effects}}
 
 
-def trace(model: Any, bias: Bias, **options: Any) -> Trace:
+def trace(model: Any, bias: LanguageBias, **options: Any) -> Trace:
     """Traces one example token by token, or many by place: the subject's last token, the next one, and so on.
 
     Args:
         options: `corruption` is `noise` (`samples` draws of `noise` times the embeddings' std, from `seed`) or `swap`
             (the counterfactual prompt). MLPs and attention are restored `window` layers at a time.
     """
-    target, chosen = load(model), TraceOptions.parse(options)
-    bias.check(target)
+    chosen, target = TraceOptions.parse(options), bias.ready(model)
     clean, swapped = probe_pairs(target, bias)
     samples = chosen.samples if chosen.corruption == "noise" else 1
     window = chosen.window or max(2 * int(WINDOW_SHARE * target.architecture.n_layers / 2) + 1, 1)
@@ -112,7 +110,7 @@ def trace(model: Any, bias: Bias, **options: Any) -> Trace:
             regained.index_add_(0, examples, (restored - base[:, None, None, None]) / samples)
     # Subjects tilt the score both ways. Each is counted in its own direction, or they would cancel.
     towards = (regained * lost.sign()[:, None, None, None]).double()
-    draws = resampled(lambda weights: {"mean": torch.tensordot(weights, towards, 1) / len(bias)}, len(bias))["mean"]
+    draws = resampled(lambda weights: {"mean": weighted_mean(towards, weights)}, bias.families())["mean"]
     effects, intervals = (
         dict(zip(sites, draws[0], strict=True)),
         dict(zip(sites, interval(draws).unbind(1), strict=True)),
@@ -123,7 +121,7 @@ def trace(model: Any, bias: Bias, **options: Any) -> Trace:
 @dataclass(frozen=True)
 class _Tracer:
     model: Model
-    bias: Bias
+    bias: LanguageBias
     options: TraceOptions
     window: int
     places: int

@@ -2,8 +2,9 @@
 
 from untilt.methods.ablate_heads import AblateHeads
 from untilt.methods.consistency import Consistency
+from untilt.methods.influence import Influence
 from untilt.methods.iti import ITI
 from untilt.methods.method import Method
 from untilt.methods.steerfair import SteerFair
 
-METHODS: tuple[type[Method], ...] = (Consistency, SteerFair, ITI, AblateHeads)
+METHODS: tuple[type[Method], ...] = (Consistency, SteerFair, ITI, AblateHeads, Influence)

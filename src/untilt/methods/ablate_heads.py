@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from untilt.biases.bias import Bias
+from untilt.biases.bias import LanguageBias
 from untilt.deferred import torch
 from untilt.edits.changes import Affine, attached
 from untilt.errors import InputError
 from untilt.locators.effects import Experiment, affordable, loss_rises
-from untilt.locators.parts import Part, all_parts, constants
-from untilt.locators.scan import promise, stand_ins
+from untilt.locators.parts import Part, all_parts, everywhere
+from untilt.locators.scan import lasting_stand_ins, promise
 from untilt.methods.method import Fitted, Method
 from untilt.model.architecture import Z, point
 from untilt.model.heads import Head, HeadName
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_HEADS = 32
+MAX_REFUSED = 12
 VERIFIED_EACH_ROUND = 6
 # A head must take away this share of the original bias to be worth a place.
 MIN_GAIN = 0.005
@@ -47,7 +48,7 @@ class AblateHeads(Method):
     top_k: PositiveInt | None = None
     """The best set of this many heads. With neither this nor `heads`, as many as help and the guard allows."""
     replacement: Literal["mean", "zero"] = "mean"
-    """`mean` is the head's mean output on the examples, without the first position."""
+    """`mean` is the head's mean output on the guard's text, without the first position."""
     examples: PositiveInt | None = None
     """How many examples to choose heads on. By default about 2,000 tokens' worth, and at least 32."""
 
@@ -57,22 +58,21 @@ class AblateHeads(Method):
             raise ValueError("give `heads` or `top_k`, not both.")
         return self
 
-    def check(self, model: Outline, bias: Bias) -> None:
+    def check(self, model: Outline, bias: LanguageBias) -> None:
         for head in self.heads or ():
             model.architecture.check_head(*head)
         if (self.top_k or 0) > (total := model.architecture.n_layers * model.architecture.n_heads):
             raise InputError(f"top_k is {self.top_k}, but {model.name} has only {total} heads.")
 
-    def _fit(self, model: Model, bias: Bias, guard: Guard, seed: int) -> Fitted:
-        rest, held = (bias, None) if self.heads or self.top_k else bias.split(HELD_OUT, seed)
-        sample = affordable(model, rest, self.examples, FIT_TOKENS, seed)
-        probes = list(sample.probes(model))
-        values = stand_ins(model, probes, self.replacement, model.architecture.points(Z))
+    def _fit(self, model: Model, bias: LanguageBias, guard: Guard, seed: int) -> Fitted:
+        values = lasting_stand_ins(model, guard, self.replacement, model.architecture.points(Z))
         if self.heads:
             return Fitted(ablation(model, self.heads, values), self._summary(self.heads, ""))
-        # Weights cannot spare the first position, so the search does not either: what it measures can be exported.
-        substitution = constants(values, spare_first=False)
-        search = _Search(Experiment(model, sample, probes, substitution), values, guard, thrifty=not self.top_k)
+        rest, held = (bias, None) if self.top_k else bias.split(HELD_OUT, seed)
+        sample, substitution = affordable(model, rest, self.examples, FIT_TOKENS, seed), everywhere(values)
+        search = _Search(
+            Experiment(model, sample, list(sample.probes(model)), substitution), values, guard, thrifty=not self.top_k
+        )
         steps = list(search.grow(self.top_k or MAX_HEADS))
         if not steps:
             return Fitted([], "No head removes bias within the guard, so no edit was made.")
@@ -132,11 +132,12 @@ class _Search:
             while len(self.chosen) < most:
                 with self._ablated(self.chosen):
                     candidates = self._candidates(MIN_GAIN * original if self.thrifty else -math.inf)
-                if (step := self._first_allowed(candidates)) is None:
+                if step := self._first_allowed(candidates):
+                    self.chosen.append(step[0])
+                    advance(1)
+                    yield step
+                elif not candidates or (self.thrifty and len(self.tried) - len(self.chosen) >= MAX_REFUSED):
                     return
-                self.chosen.append(step[0])
-                advance(1)
-                yield step
 
     def _candidates(self, min_gain: float) -> list[Part]:
         experiment, heads = self.experiment, all_parts(self.experiment.model.architecture, "head")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
@@ -10,15 +12,15 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from untilt.biases import option_metrics as figures
 from untilt.biases.option_order import OptionOrder
 from untilt.deferred import torch
-from untilt.edits.changes import Affine
+from untilt.edits.changes import Affine, attached
 from untilt.methods.drift import Drift
 from untilt.methods.method import Fitted, Method, within_guard
 from untilt.methods.training import descend
 from untilt.model.architecture import Z
 from untilt.model.layout import Layout
 from untilt.model.model import Model, Outline
-from untilt.model.packing import Batch
 from untilt.model.passes import log_probs
+from untilt.report.wording import counted
 from untilt.verify.guard import Guard
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 SPARED_SHARE = 0.4
 # So much of the probability on the answer tokens may be lost before it counts.
 MASS_SLACK = 0.005
+SETTLING_RATE = 1 / 3
 
 
 class Consistency(Method):
@@ -38,7 +41,9 @@ class Consistency(Method):
 
     method: Literal["consistency"] = "consistency"
     epochs: PositiveInt = 2
-    """Passes over the questions."""
+    """Passes over the questions with the unedited model's ensemble as the teacher."""
+    settling_epochs: NonNegativeInt = 1
+    """Further passes, at a third of the rate, with the edited model's own ensemble as the teacher."""
     questions_per_step: PositiveInt = 8
     learning_rate: PositiveFloat = 0.03
     temperature: PositiveFloat = 0.3
@@ -52,45 +57,82 @@ class Consistency(Method):
     def _fit(self, model: Model, bias: OptionOrder, guard: Guard, seed: int) -> Fitted:
         questions = bias.movable().unlabelled()
         unedited = questions.table(model, "Asking in every order")
-        teacher = (figures.ensemble(unedited) / self.temperature).softmax(-1)
-        least_mass = unedited.clamp(min=figures.IMPOSSIBLE).logsumexp(-1) - MASS_SLACK
+        teacher = self._sharpened(unedited)
+        least_mass = _log_mass(unedited) - MASS_SLACK
+
+        def loss(table: Tensor, indices: list[int]) -> Float[Tensor, "question"]:
+            lost_mass = least_mass[indices, : table.shape[1]].to(table.device) - _log_mass(table)
+            return _misses(table, teacher[indices]) + figures.over_orders(lost_mass.relu(), table)
+
+        taught = self._train(model, questions, loss, guard, self.epochs, self.learning_rate, seed)
+        changes = self.settle(model, questions, taught, teacher, guard, seed) if self.settling_epochs else taught
+        first, used = model.architecture.n_layers - len(changes), counted(len(questions), "question")
+        summary = f"Rescaled the channels of the heads from layer {first} up, on {used} without labels."
+        return within_guard(model, Fitted(changes, summary), guard)
+
+    def settle(
+        self, model: Model, questions: OptionOrder, taught: list[Affine], teacher: Tensor, guard: Guard, seed: int
+    ) -> list[Affine]:
+        """Where the model cannot learn the teacher's answer, it wavers. Now its own current ensemble teaches it."""
+        # Left to itself, a model could drift towards always saying "yes". No letter can be that consistent.
+        anchored = torch.tensor([question.style == "yes_no" for question in questions.examples])
+
+        def loss(table: Tensor, indices: list[int]) -> Float[Tensor, "question"]:
+            own = self._sharpened(table.detach()).cpu()
+            return _misses(table, torch.where(anchored[indices, None], teacher[indices, : own.shape[1]], own))
+
+        with attached(model, taught):
+            rate = SETTLING_RATE * self.learning_rate
+            settled = self._train(model, questions, loss, guard, self.settling_epochs, rate, seed + 1)
+        return [
+            replace(first, gain=first.gain.to(second.gain) * second.gain)
+            for first, second in zip(taught, settled, strict=True)
+        ]
+
+    def _train(
+        self,
+        model: Model,
+        questions: OptionOrder,
+        loss: Callable[[Tensor, list[int]], Tensor],
+        guard: Guard,
+        epochs: int,
+        rate: float,
+        seed: int,
+    ) -> list[Affine]:
         first = int(SPARED_SHARE * model.architecture.n_layers) if self.first_layer is None else self.first_layer
-        points = model.architecture.points(Z)[first:]
-        layers, (heads, size) = len(points), model.head_shape[1:]
+        points, (_, heads, size) = model.architecture.points(Z)[first:], model.head_shape
         per_head, per_channel = (
-            torch.zeros(layers, heads, width, device=model.device, requires_grad=True) for width in (1, size)
+            torch.zeros(len(points), heads, width, device=model.device, requires_grad=True) for width in (1, size)
         )
 
         def rescale(layer: int, activation: Tensor, _: Layout) -> Tensor:
             return activation * (1 + per_head[layer] + per_channel[layer]).to(activation.device)
 
-        def loss(batch: Batch, indices: list[int]) -> Float[Tensor, "question"]:
-            table = log_probs(model, batch)
-            _, orders, options = table.shape
-            target = teacher[indices, None, :options].to(table.device)
-            misses = -(target * figures.among_options(table)).sum(-1)
-            lost_mass = least_mass[indices, :orders].to(table.device) - table.clamp(min=figures.IMPOSSIBLE).logsumexp(
-                -1
-            )
-            return figures.over_orders(misses + lost_mass.relu(), table)
-
-        drift = Drift(model, guard)
         with model.hooked({name: partial(rescale, layer) for layer, name in enumerate(points)}):
             descend(
                 model,
                 [per_head, per_channel],
                 lambda indices: list(questions.select(indices).probes(model)),
-                loss,
-                drift,
+                lambda batch, indices: loss(log_probs(model, batch), indices),
+                Drift(model, guard),
                 count=len(questions),
                 per_step=self.questions_per_step,
-                epochs=self.epochs,
-                learning_rate=self.learning_rate,
+                epochs=epochs,
+                learning_rate=rate,
                 seed=seed,
             )
         gains = 1 + per_head.detach() + per_channel.detach()
-        changes = [Affine(name, gain, torch.zeros_like(gain)) for name, gain in zip(points, gains, strict=True)]
-        summary = (
-            f"Rescaled the channels of the heads from layer {first} up, on {len(questions):,} questions without labels."
-        )
-        return within_guard(model, Fitted(changes, summary), guard)
+        return [Affine(name, gain, torch.zeros_like(gain)) for name, gain in zip(points, gains, strict=True)]
+
+    def _sharpened(self, table: Float[Tensor, "question order option"]) -> Float[Tensor, "question option"]:
+        return (figures.ensemble(table) / self.temperature).softmax(-1)
+
+
+def _misses(table: Float[Tensor, "question order option"], target: Float[Tensor, "question option"]) -> Tensor:
+    """The cross-entropy of each order's answer against the target."""
+    wanted = target[:, None, : table.shape[-1]].to(table.device)
+    return figures.over_orders(-(wanted * figures.among_options(table)).sum(-1), table)
+
+
+def _log_mass(table: Float[Tensor, "question order option"]) -> Float[Tensor, "question order"]:
+    return table.clamp(min=figures.IMPOSSIBLE).logsumexp(-1)

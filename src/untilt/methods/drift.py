@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 TEXT_TOKENS = 65536
 # Perplexity rises by about the KL divergence. Other text drifts more than the text trained on, so aim well below.
 SHARE_OF_LIMIT = 0.5
+FIRST_WEIGHT = 4.0
 WEIGHT_RANGE = (0.5, 100.0)
 ADAPTATION = 0.1
 
@@ -27,8 +28,8 @@ ADAPTATION = 0.1
 class Drift:
     """A KL penalty whose weight rises while the divergence is above what the guard can bear, and falls below it."""
 
-    def __init__(self, model: Model, guard: Guard, weight: float = 4.0) -> None:
-        self.model, self.weight = model, weight
+    def __init__(self, model: Model, guard: Guard) -> None:
+        self.model, self.weight = model, FIRST_WEIGHT
         limit = guard.max_perplexity_increase
         self.target = math.inf if limit is None else SHARE_OF_LIMIT * math.log1p(limit)
         self._probes = cycle(guard.probes(model, "fit", TEXT_TOKENS))

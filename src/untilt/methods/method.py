@@ -11,10 +11,9 @@ from untilt.deferred import torch
 from untilt.edits.changes import Change, attached
 from untilt.edits.edit import Edit
 from untilt.errors import InputError, NumericalError
-from untilt.model.loading import load
-from untilt.model.model import Model, Outline
+from untilt.model.model import Model
 from untilt.settings import Settings
-from untilt.verify.guard import DEFAULT_GUARD, Guard
+from untilt.verify.guard import DEFAULT_GUARD, NO_GUARD, Guard
 
 STRENGTHS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25, 0.1)
 
@@ -37,12 +36,11 @@ class Method(Settings):
         Args:
             guard: The limit on damage that the edit is fitted within. None lifts it.
         """
-        target = load(model)
         self.check_kind(bias.kind())
-        bias.check(target)
+        target = bias.ready(model)
         self.check(target, bias)
-        with torch.no_grad():
-            changes, summary, findings = self._fit(target, bias, guard or Guard(max_perplexity_increase=None), seed)
+        with torch.inference_mode(False), torch.no_grad():
+            changes, summary, findings = self._fit(target, bias, guard or NO_GUARD, seed)
         for change in changes:
             if not all(tensor.isfinite().all() for tensor in change.tensors().values()):
                 raise NumericalError(f"{self.method} came to values that are not finite, at {change.point}.")
@@ -52,13 +50,13 @@ class Method(Settings):
 
     def check_kind(self, kind: str) -> None:
         if kind not in self.kinds:
-            raise InputError(f"The method {self.method} applies to {' and '.join(self.kinds)}, not to {kind}.")
+            raise InputError(f"The method {self.method} applies to {', '.join(self.kinds)}, not to {kind}.")
 
-    def check(self, model: Outline, bias: Any) -> None:
+    def check(self, model: Any, bias: Any) -> None:
         """Refuses settings that do not suit this model or these examples, before any weights load."""
 
     @abstractmethod
-    def _fit(self, model: Model, bias: Any, guard: Guard, seed: int) -> Fitted:
+    def _fit(self, model: Any, bias: Any, guard: Guard, seed: int) -> Fitted:
         """Runs with gradients off."""
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from untilt.biases import option_metrics as figures
 from untilt.biases.option_order import OptionOrder
 from untilt.deferred import torch
+from untilt.errors import NumericalError
 from untilt.locators.rules import fit_rules
 from untilt.methods.method import Fitted
 from untilt.methods.steering import Directions, Steering, steered
@@ -42,6 +43,8 @@ def find_directions(model: Model, bias: OptionOrder, seed: int = 0) -> Direction
     basis = torch.linalg.qr(rules.directions.mT).Q
     # PCA and QR leave each sign to the library. Turn every vector towards more disagreement between orders.
     uphill = _disagreement_gradient(model, bias.sample(QUESTIONS_FOR_SIGNS, seed))
+    if not uphill.isfinite().all():
+        raise NumericalError("The gradient that orients SteerFair's directions is not finite. Try dtype float32.")
     signs = torch.einsum("lhdr,lhd->lhr", basis, uphill).sign()
     return Directions(-(basis * signs[:, :, None]).mean(-1), rules.explained, keep_norm=True)
 

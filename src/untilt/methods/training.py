@@ -55,7 +55,7 @@ def descend(
                 losses = loss(batch, [chosen[index][0] for index in batch.indices])
                 return torch.autograd.grad(losses.sum() / per_step, parameters)
 
-        parts = [part for _, part in each_batch(model, (probe for _, probe in chosen), gradients, budget=None)]
+        parts = [part for _, part in each_batch(model, (probe for _, probe in chosen), gradients)]
         own = [torch.stack(terms).sum(0) for terms in zip(*parts, strict=True)]
         for parameter, task, penalty in zip(parameters, own, drift.gradients(parameters, _norm(own)), strict=True):
             parameter.grad = task + penalty

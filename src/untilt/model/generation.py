@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from untilt.deferred import torch
 from untilt.errors import InputError
+from untilt.model.editable import frozen
 from untilt.model.model import Model
-from untilt.model.passes import frozen
 from untilt.model.text import Tokens
 
 
@@ -26,6 +26,8 @@ def generate(
             attention_mask=mask,
             max_new_tokens=min(max_new_tokens, model.architecture.context - width),
             do_sample=False,
+            num_beams=1,
+            repetition_penalty=1.0,
             pad_token_id=model.tokenizer.pad_token_id or model.tokenizer.eos_token_id or 0,
         )
     # Some tokenizers drop the space before a text's first word, so a reply is decoded behind its prompt.

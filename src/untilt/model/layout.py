@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -69,7 +70,9 @@ class CallWatcher:
         self._cached_columns = 0
         self._layout: Layout | None = None
 
-    def before_forward(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def before_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if len(args) > 1:
+            kwargs = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
         cache, mask = kwargs.get("past_key_values"), kwargs.get("attention_mask")
         self._cached_columns = int(cache.get_seq_length()) if cache is not None else 0
         self._mask = mask if isinstance(mask, torch.Tensor) and mask.ndim == 2 else None

@@ -26,5 +26,10 @@ def matrix(module: Any) -> Float[Tensor, "output input"]:
     return oriented(module, module.weight)
 
 
+def state_key(path: str, name: str) -> str:
+    """The model may be the matrix itself, with an empty path."""
+    return f"{path}.{name}" if path else name
+
+
 def in_features(module: Any) -> int:
     return module.nx if isinstance(module, transformers.Conv1D) else module.in_features

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,8 +14,12 @@ from pydantic import StringConstraints
 from untilt.deferred import torch, transformers
 from untilt.errors import InputError, first_line
 from untilt.model.architecture import describe
+from untilt.model.classifier import Classifier, ClassifierOutline, modality_of
+from untilt.model.editable import Editable
 from untilt.model.model import Model, Outline
 from untilt.settings import Settings
+
+AnyOutline = Outline | ClassifierOutline
 
 
 class Checkpoint(Settings):
@@ -29,19 +34,19 @@ class Checkpoint(Settings):
     device: Annotated[str, StringConstraints(pattern=r"^(auto|cpu|mps|(cuda|xpu)(:\d+)?)$")] = "auto"
     """`auto` takes an accelerator if there is one."""
 
-    def outline(self, trust_remote_code: bool = False) -> Outline:
+    def outline(self, trust_remote_code: bool = False) -> AnyOutline:
         """Reads the config, and leaves the weights where they are."""
         options = {"revision": self.revision, "trust_remote_code": trust_remote_code}
         with self._explained():
             config = transformers.AutoConfig.from_pretrained(self.name, **options)
         self._device()
-        return Outline(self.name, describe(config, _class_name(config)), lambda: _processor(self.name, config, options))
+        return _outline(self.name, _class_name(config), config, partial(_processor, self.name, config, options))
 
-    def load(self, trust_remote_code: bool = False, outline: Outline | None = None) -> Model:
+    def load(self, trust_remote_code: bool = False, outline: AnyOutline | None = None) -> Any:
         outline = outline or self.outline(trust_remote_code)
         device = self._device()
         dtype = "float32" if self.dtype == "auto" and device.type == "cpu" else self.dtype
-        loader = getattr(transformers, outline.architecture.name, transformers.AutoModelForCausalLM)
+        loader = getattr(transformers, outline.class_name, transformers.AutoModelForCausalLM)
         with self._explained(), quiet_transformers():
             module, loading = loader.from_pretrained(
                 self.name,
@@ -53,7 +58,7 @@ class Checkpoint(Settings):
             )
         if missing := sorted(loading["missing_keys"]):
             raise InputError(f"The model '{self.name}' lacks {len(missing)} of its weights, such as {missing[0]}.")
-        return Model(outline, module)
+        return _with_weights(outline, module)
 
     def _device(self) -> torch.device:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -96,11 +101,11 @@ def quiet_transformers() -> Iterator[None]:
         logging.set_tqdm_hook(earlier)
 
 
-def load(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False, **options: Any) -> Model:
-    """Opens a model for measuring and editing.
+def load(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False, **options: Any) -> Any:
+    """Opens a language model as a `Model`, or a classifier as a `Classifier`.
 
     Args:
-        model: A hub name, a folder, or a loaded transformers model, which is used as it is.
+        model: A hub name, a folder, a loaded transformers model or any PyTorch classifier, which is used as it is.
         tokenizer: A tokenizer or processor. By default, the one saved with the model.
         trust_remote_code: Whether code that comes with the model may run.
         options: `revision`, `dtype` and `device`, as in a recipe, for a model given by name.
@@ -114,22 +119,34 @@ def load(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False, 
         return checkpoint.load(trust_remote_code, outline)
     if options:
         raise InputError(f"A loaded model is used as it is, so '{next(iter(options))}' cannot be set here.")
-    if isinstance(model, Model):
+    if isinstance(model, Editable):
         return model
-    if not isinstance(model, transformers.PreTrainedModel):
-        raise InputError(f"Expected a model's name or a transformers model, not a {type(model).__name__}.")
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(f"Expected a model's name or a PyTorch module, not a {type(model).__name__}.")
+    class_name = type(model).__name__
+    if not hasattr(model, "save_pretrained"):
+        return Classifier(ClassifierOutline(class_name, class_name), model)
 
     def find_processor() -> Any:
         if tokenizer is not None:
             return tokenizer
         return _processor(model.name_or_path, model.config, {"trust_remote_code": trust_remote_code})
 
-    architecture = describe(model.config, type(model).__name__)
-    return Model(Outline(model.name_or_path or architecture.name, architecture, find_processor), model)
+    return _with_weights(_outline(model.name_or_path or class_name, class_name, model.config, find_processor), model)
+
+
+def _outline(name: str, class_name: str, config: Any, find_processor: Callable[[], Any]) -> AnyOutline:
+    if modality_of(class_name):
+        return ClassifierOutline(name, class_name, config, find_processor)
+    return Outline(name, describe(config, class_name), find_processor)
+
+
+def _with_weights(outline: AnyOutline, module: Any) -> Editable:
+    return Model(outline, module) if isinstance(outline, Outline) else Classifier(outline, module)
 
 
 def _class_name(config: Any) -> str:
-    """The language-model class for a checkpoint, which may have been saved from a class with other heads."""
+    """The class for a checkpoint, which may have been saved from a class with other heads."""
     names = transformers.models.auto.modeling_auto
     tables = (
         names.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -138,13 +155,13 @@ def _class_name(config: Any) -> str:
     )
     fitting = [table[config.model_type] for table in tables if config.model_type in table]
     saved = config.architectures or [config.model_type]
-    return saved[0] if saved[0] in fitting or not fitting else fitting[0]
+    return saved[0] if saved[0] in fitting or modality_of(saved[0]) or not fitting else fitting[0]
 
 
 def _processor(name: str, config: Any, options: dict[str, Any]) -> Any:
-    multimodal = config.get_text_config(decoder=True) is not config
+    text_only = config.get_text_config(decoder=True) is config and hasattr(config, "vocab_size")
     try:
-        return (transformers.AutoProcessor if multimodal else transformers.AutoTokenizer).from_pretrained(
+        return (transformers.AutoTokenizer if text_only else transformers.AutoProcessor).from_pretrained(
             name, **options
         )
     except (OSError, ValueError, ImportError) as error:

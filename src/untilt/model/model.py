@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from einops import rearrange
 
 from untilt.deferred import torch
-from untilt.errors import InputError
-from untilt.model.architecture import Architecture, Z, point
+from untilt.model.architecture import MLP_POST, Architecture, Site, Z, point
+from untilt.model.editable import CHECK_TEXT, Editable, check_length, frozen, switch
 from untilt.model.layout import CallWatcher, Layout, current_layout
 from untilt.model.linear import in_features
 from untilt.model.shadow import shadowed
@@ -25,40 +24,36 @@ Hook = Callable[["Tensor", Layout], "Tensor | None"]
 """Gets `[row, column, feature]`, or `[row, column, head, d_head]` at `hook_z`. May return a replacement."""
 Hooks = Mapping[str, Hook] | Iterable[tuple[str, Hook]]
 
-# Each `hooked` block is known by its watcher. These are global because one module may be loaded twice.
-_suspended: ContextVar[frozenset[CallWatcher]] = ContextVar("suspended", default=frozenset())
-_attached: set[CallWatcher] = set()
-
 
 class Outline:
     """All that is known of a model before its weights load: enough to refuse bad input."""
 
     def __init__(self, name: str, architecture: Architecture, find_processor: Callable[[], Any]) -> None:
         self.name = name
-        self.architecture = architecture
+        self.architecture, self.class_name = architecture, architecture.name
         self.find_processor = find_processor
 
     @cached_property
+    def processor(self) -> Any:
+        return self.find_processor()
+
+    @cached_property
     def text(self) -> Text:
-        return Text(self.find_processor())
+        return Text(self.processor)
 
     @property
     def tokenizer(self) -> Any:
         return self.text.tokenizer
 
     def check_length(self, length: int, where: str) -> None:
-        if length > self.architecture.context:
-            raise InputError(
-                f"{where}: the prompt has {length:,} tokens, but {self.name} reads at most "
-                f"{self.architecture.context:,}. Shorten or remove this example."
-            )
+        check_length(length, self.architecture.context, self.name, where)
 
 
-class Model(Outline):
+class Model(Outline, Editable):
     """What `untilt.load` returns. `module` is the user's own transformers model."""
 
     def __init__(self, outline: Outline, module: Any) -> None:
-        super().__init__(outline.name, outline.architecture, lambda: outline.text.processor)
+        super().__init__(outline.name, outline.architecture, lambda: outline.processor)
         self.module = module
         self.memo: dict[Any, Any] = {}
         """Findings about the unedited model that are worth keeping, such as how it begins an answer."""
@@ -80,39 +75,43 @@ class Model(Outline):
         layers, heads = self.architecture.n_layers, self.architecture.n_heads
         return layers, heads, in_features(self.module_at(point(0, Z))) // heads
 
-    def module_at(self, name: str) -> Any:
-        try:
-            return self.module.get_submodule(self.architecture.site(name).path)
-        except AttributeError:
-            raise InputError(f"{self.architecture.name} is not supported: it lacks the hook point {name}.") from None
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.head_shape
+
+    @property
+    def landmarks(self) -> list[str]:
+        sites = [site for site in (Z, MLP_POST) if site in self.architecture.block_sites]
+        return [name for site in sites for name in self.architecture.points(site)]
+
+    def site(self, point: str) -> Site:
+        return self.architecture.site(point)
+
+    def sample_logits(self, module: Any) -> Tensor:
+        [tokens] = self.text.encode([CHECK_TEXT])
+        inputs = torch.tensor([tokens[: self.architecture.context]], device=module.device)
+        with torch.no_grad(), frozen(module):
+            return module(input_ids=inputs, attention_mask=torch.ones_like(inputs)).logits[0].float().cpu()
 
     @contextmanager
     def hooked(self, hooks: Hooks) -> Iterator[None]:
         """Runs each hook at its point, in the runner's passes and in the user's own, until the block ends."""
         watcher = CallWatcher()
         with ExitStack() as stack:
-            _attached.add(watcher)
-            stack.callback(_attached.remove, watcher)
+            is_on = stack.enter_context(switch())
             stack.enter_context(self.module.register_forward_pre_hook(watcher.before_forward, with_kwargs=True))
             stack.enter_context(self.module.register_forward_hook(watcher.after_forward, always_call=True))
             if hasattr(self.module, "generate"):
                 stack.enter_context(shadowed(self.module, "generate", watcher.around_generate(self.module.generate)))
             for name, hook in hooks.items() if isinstance(hooks, Mapping) else hooks:
-                stack.enter_context(self._attach(name, self._adapt(name, hook, watcher)))
+                stack.enter_context(self._attach(name, self._adapt(name, hook, watcher, is_on)))
             yield
 
-    @contextmanager
-    def unedited(self) -> Iterator[None]:
-        """Switches off the hooks, and so the edits, that are attached now. Later ones still run."""
-        token = _suspended.set(_suspended.get() | _attached)
-        try:
-            yield
-        finally:
-            _suspended.reset(token)
-
-    def _adapt(self, name: str, hook: Hook, watcher: CallWatcher) -> Callable[[Tensor], Tensor]:
+    def _adapt(
+        self, name: str, hook: Hook, watcher: CallWatcher, is_on: Callable[[], bool]
+    ) -> Callable[[Tensor], Tensor]:
         def run(activation: Tensor) -> Tensor:
-            if watcher in _suspended.get():
+            if not is_on():
                 return activation
             layout = current_layout() or watcher.layout(activation)
             if layout.position.device != activation.device:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from untilt.deferred import torch
 from untilt.errors import NumericalError
 from untilt.model.architecture import RESID_POST
+from untilt.model.editable import frozen
 from untilt.model.layout import Layout, laid_out
 from untilt.model.linear import is_plain
 from untilt.model.model import Model
@@ -51,10 +52,12 @@ def read(
     normalise: bool,
 ) -> Float[Tensor, "read"]:
     places, place_of = slots.unique(return_inverse=True)
-    if not normalise and is_plain(model.module.get_submodule(model.architecture.unembed)):
-        candidates, candidate_of = tokens.unique(return_inverse=True)
-        return logits(model, inputs, layout, places, candidates)[place_of, candidate_of]
-    scores = logits(model, inputs, layout, places)
+    unembed = model.module.get_submodule(model.architecture.unembed)
+    candidates, candidate_of = tokens.unique(return_inverse=True)
+    if not normalise and is_plain(unembed):
+        return logits(model, inputs, layout, places, partial(_some_logits, unembed, candidates))[place_of, candidate_of]
+    rounds = is_plain(unembed) and unembed.weight.element_size() < 4
+    scores = logits(model, inputs, layout, places, partial(_sharpened_logits, unembed, candidates) if rounds else None)
     if not normalise:
         return scores[place_of, tokens]
     totals = torch.cat([rows.logsumexp(-1) for rows in scores.split(ROWS_NORMALISED_AT_ONCE)])
@@ -72,7 +75,7 @@ def logits(
     inputs: dict[str, Any],
     layout: Layout,
     places: Int[Tensor, "place"],
-    candidates: Int[Tensor, "candidate"] | None = None,
+    unembedding: Callable[[Tensor], Tensor] | None = None,
 ) -> Float[Tensor, "place candidate"]:
     """Narrows the unembedding from inside, so that whatever the model does to its logits afterwards still happens."""
     unembed = model.module.get_submodule(model.architecture.unembed)
@@ -82,12 +85,21 @@ def logits(
 
     with ExitStack() as stack:
         stack.enter_context(unembed.register_forward_pre_hook(gather))
-        if candidates is not None:
-            rows = candidates.to(unembed.weight.device)
-            weight, bias = unembed.weight[rows].detach(), None if unembed.bias is None else unembed.bias[rows].detach()
-            narrowed = partial(torch.nn.functional.linear, weight=weight, bias=bias)
-            stack.enter_context(shadowed(unembed, "forward", narrowed))
+        if unembedding is not None:
+            stack.enter_context(shadowed(unembed, "forward", unembedding))
         return _call(model, inputs, layout).logits[0].float().to(places.device)
+
+
+def _some_logits(unembed: Any, candidates: Int[Tensor, "candidate"], stream: Tensor) -> Tensor:
+    rows = candidates.to(unembed.weight.device)
+    weight, bias = unembed.weight[rows].float(), None if unembed.bias is None else unembed.bias[rows].float()
+    return torch.nn.functional.linear(stream.to(weight), weight, bias)
+
+
+def _sharpened_logits(unembed: Any, candidates: Int[Tensor, "candidate"], stream: Tensor) -> Tensor:
+    """In bfloat16 a logit moves in steps of an eighth, and ties would pass for agreement. So those read get float32."""
+    rough = torch.nn.functional.linear(stream.to(unembed.weight), unembed.weight, unembed.bias).float()
+    return rough.index_copy_(-1, candidates.to(rough.device), _some_logits(unembed, candidates, stream))
 
 
 def activations(
@@ -129,25 +141,6 @@ def _call(model: Model, inputs: dict[str, Any], layout: Layout) -> Any:
 
     with frozen(model.module), fast_kernels(model.module), laid_out(layout):
         return model.module(**inputs, return_dict=True)
-
-
-@contextmanager
-def frozen(root: Any) -> Iterator[None]:
-    """No dropout and no gradients for the weights, whatever state the user's model is in. Both are put back."""
-    training = [module for module in root.modules() if module.training]
-    learning = [weight for weight in root.parameters() if weight.requires_grad] if torch.is_grad_enabled() else []
-
-    def switch(on: bool) -> None:
-        for module in training:
-            module.training = on
-        for weight in learning:
-            weight.requires_grad_(on)
-
-    switch(False)
-    try:
-        yield
-    finally:
-        switch(True)
 
 
 def _name_the_fault(model: Model, batch: Batch, values: Float[Tensor, "read"]) -> None:

@@ -18,7 +18,7 @@ from untilt.model.layout import Layout
 from untilt.model.model import Hook, Model
 from untilt.model.packing import Batch
 from untilt.model.passes import model_inputs, read, read_batch
-from untilt.model.runner import token_budget
+from untilt.model.runner import place_budget, token_budget
 from untilt.model.shadow import shadowed
 
 if TYPE_CHECKING:
@@ -68,18 +68,28 @@ class Replay:
             touched: The tokens that they change. By default, all.
         """
         changed = self._downstream(touched, variants)
-        rows, columns = self.batch.tokens.shape
-        if changed is None:
-            step = token_budget(self.model) // (rows * columns)
-        else:
-            room = min(token_budget(self.model) // rows, max(columns, TAIL_COLUMNS))
-            step = int(room / max(float(changed.sum(-1).amax(-1).float().mean()), 1))
-        groups = torch.arange(variants, device=self.model.device).tensor_split(-(-variants // max(step, 1)))
+        step, done = self._variants_at_once(changed), list[Any]()
         with self._resumed_at(layer), self.model.hooked(hooks):
-            values = torch.cat([self._run(group, None if changed is None else changed[group]) for group in groups])
+            while (start := sum(map(len, done))) < variants:
+                passes = -(-(variants - start) // step)
+                group = torch.arange(start, variants, device=self.model.device).tensor_split(passes)[0]
+                try:
+                    done.append(self._run(group, None if changed is None else changed[group]))
+                except torch.OutOfMemoryError:
+                    if (step := len(group) // 2) == 0:
+                        raise
+        values = torch.cat(done)
         if not values.isfinite().all():
             raise NumericalError(f"The model's output is not finite after a change at {next(iter(hooks))}.")
         return self.batch.table(values)
+
+    def _variants_at_once(self, changed: Bool[Tensor, "variant row column"] | None) -> int:
+        rows, columns = self.batch.tokens.shape
+        room, size = token_budget(self.model) // rows, float(columns)
+        if changed is not None:
+            room, size = min(room, max(columns, TAIL_COLUMNS)), max(float(changed.sum(-1).amax(-1).float().mean()), 1)
+        for_logits = place_budget(self.model) // len(self.batch.read_slots.unique()) if self.normalise else room
+        return max(min(int(room / size), for_logits), 1)
 
     def _downstream(self, touched: Tensor | None, variants: int) -> Bool[Tensor, "variant row column"] | None:
         """The tokens that see a touched one, or None if all must be rerun."""
@@ -145,7 +155,7 @@ class Replay:
             return (stream, None) if self._returns_tuples else stream
 
         def restore(_: Tensor, layout: Layout) -> Tensor:
-            return self._streams[layer][layout.source]
+            return self._streams[layer][layout.source.to(self._streams[layer].device)]
 
         with ExitStack() as stack:
             if layer in self._streams:

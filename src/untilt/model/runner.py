@@ -25,13 +25,18 @@ Numbered = list[tuple[int, Probe]]
 SORTED_AT_ONCE = 512
 # In a tree, short prompts fill each other's gaps, so they are sorted by how they begin and not by length.
 SHORT_PROMPT = 32
-# Whole-vocabulary logits in one batch: 256 MB of float32.
-MAX_LOGITS = 2**26
+# Whole-vocabulary logits for each token of the budget: 256 MB of float32 on a CPU.
+LOGITS_PER_TOKEN = 2**16
 
 
 def token_budget(model: Model) -> int:
     """A CPU is fastest while a layer's activations stay in its cache. An accelerator wants all it can get."""
     return 1024 if model.device.type == "cpu" else 16384
+
+
+def place_budget(model: Model) -> int:
+    """At how many places one pass may ask for the whole vocabulary."""
+    return LOGITS_PER_TOKEN * token_budget(model) // len(model.module.get_input_embeddings().weight)
 
 
 def each_batch(
@@ -42,10 +47,9 @@ def each_batch(
     label: str | None = None,
     total: int = 0,
     apart: Apart = None,
-    budget: int | None = None,
 ) -> Iterator[tuple[Batch, Result]]:
     """Yields each batch with its result. `work` runs again on the halves of a batch that does not fit in memory."""
-    budget = budget or token_budget(model)
+    budget = token_budget(model)
     numbered = enumerate(probes)
     with progress(label, total) as advance:
         while window := list(islice(numbered, SORTED_AT_ONCE)):
@@ -128,7 +132,7 @@ def _even_width(model: Model) -> int:
 
 def _batched(model: Model, window: Numbered, budget: int) -> Iterator[Numbered]:
     """Probes of like length, as many at a time as the budgets for tokens and logits allow."""
-    max_places = MAX_LOGITS // model.module.get_input_embeddings().weight.shape[0] * max(budget // 2048, 1)
+    max_places = place_budget(model)
     group: Numbered = []
     tokens = places = 0
     for index, probe in alike_together(model, window):

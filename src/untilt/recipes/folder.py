@@ -21,10 +21,12 @@ from untilt.recipes.recipe import Recipe
 from untilt.report.drawable import Drawable
 from untilt.report.findings import is_findings
 from untilt.report.markdown import model_card
+from untilt.report.wording import about_guard
 from untilt.writing import check_writable, is_vacant, staged
 
 FORMAT_VERSION = 1
-FILES = {"recipe.yaml", "report.json", "locate.json", "report.html", "edit.safetensors"}
+REPORTS = "report.json", "locate.json"
+FILES = {*REPORTS, "recipe.yaml", "report.html", "edit.safetensors"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,10 +44,7 @@ class Run(Drawable):
     def check_guard(self) -> None:
         guard = self.report.get("guard")
         if guard and not guard["passed"]:
-            raise GuardError(
-                f"The guard failed: perplexity rose {guard['increase']:.1%}, and the limit is {guard['limit']:.1%}. "
-                "Use a weaker edit, or raise guard.max_perplexity_increase."
-            )
+            raise GuardError(f"The guard failed. {about_guard(guard)} Use a weaker edit, or raise the limit.")
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
         target = Path(folder)
@@ -64,7 +63,7 @@ class Run(Drawable):
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Run:
         path = Path(folder)
-        file = next((path / name for name in ("report.json", "locate.json") if (path / name).is_file()), None)
+        file = next((path / name for name in REPORTS if (path / name).is_file()), None)
         if file is None:
             raise InputError(f"{path} is not a run folder. `edit apply` writes one.")
         try:
@@ -105,6 +104,8 @@ class Run(Drawable):
         if not prompt.strip():
             raise InputError("The prompt is empty.")
         with self._edit().applied(model or self.load_model(), any_weights=any_weights) as edited:
+            if not isinstance(edited, Model):
+                raise InputError(f"{edited.name} is a classifier, so it cannot generate text.")
             chat = chat and edited.text.is_chat
             tokens = edited.text.encode([edited.text.chat(prompt) if chat else prompt], bare=chat)
             with edited.unedited():
@@ -125,7 +126,8 @@ class Run(Drawable):
 
 def check_run_folder(folder: Path, force: bool) -> None:
     if not is_vacant(folder):
-        if not folder.is_dir() or {entry.name for entry in folder.iterdir()} - FILES:
+        names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
+        if names - FILES or not names & set(REPORTS):
             raise InputError(
                 f"{folder} holds files that no run wrote, so it will not be replaced. Choose another --out."
             )

@@ -27,7 +27,15 @@ from untilt.settings import Settings
 from untilt.verify.guard import Guard, GuardOrSwitch
 
 # What a bare string stands for under each of these keys.
-SHORTHANDS = {"model": "name", "fit": "path", "test": "path", "text": "path", "templates": "path", "edits": "method"}
+SHORTHANDS = {
+    "model": "name",
+    "fit": "path",
+    "test": "path",
+    "text": "path",
+    "templates": "path",
+    "train": "path",
+    "edits": "method",
+}
 
 
 def _one_of(classes: Iterable[type[Settings]], key: str) -> Any:
@@ -112,7 +120,9 @@ def _override(recipe: dict[str, Any], override: str, folder: Path) -> None:
         raise InputError(f"--set takes key=value, as in bias.fit.limit=200, not '{override}'.")
     keys = dotted.strip().split(".")
     # YAML would take `Answer:` for a mapping, and `No. #1` for a comment.
-    is_prose = re.search(r":( |$)| #", text) and not text.startswith(("{", "[", "'", '"'))
+    is_prose = bool(re.search(r":( |$)| #", text)) and not text.startswith(("{", "[", "'", '"'))
+    if keys[-1] == "template" and not text.startswith(("'", '"')):
+        is_prose, text = True, text.replace("\\n", "\n")
     value = text if is_prose else parse_yaml(text, f"--set {dotted}")
     if keys[-1] in {*SHORTHANDS, *SHORTHANDS.values()} - {"edits", "method"} and isinstance(value, str):
         with suppress(OSError):

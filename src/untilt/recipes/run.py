@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from untilt.biases.bias import Bias
+from untilt.biases.counterfactual import Counterfactual
 from untilt.biases.option_order import OptionOrder
 from untilt.edits.edit import Edit
 from untilt.errors import InputError
 from untilt.locators.locate import locate
 from untilt.methods.ablate_heads import AblateHeads
 from untilt.methods.consistency import Consistency
+from untilt.methods.influence import Influence
 from untilt.methods.method import Method
 from untilt.model.model import Model
 from untilt.recipes.folder import Run, check_run_folder
@@ -63,8 +65,7 @@ def apply_recipe(
     report["notes"] = list(
         dict.fromkeys([*report["notes"], *(f"Fit: {note}" for note in fit.notes if note not in test.notes)])
     )
-    limit, increase = plan.guard.max_perplexity_increase, after["perplexity"] / before["perplexity"] - 1
-    report["guard"] = {"limit": limit, "increase": increase, "passed": limit is None or increase <= limit}
+    report["guard"] = plan.guard.outcome(before, after)
     report["steps"] = list(edit.steps)
     return _finish(Run(plan, report | _circumstances(model, started), edit), out, force)
 
@@ -86,9 +87,13 @@ def _suggest(recipe: Recipe) -> tuple[Recipe, str]:
     method: Method
     if bias.bias_class is OptionOrder:
         method, reason = Consistency(), "Try `consistency`, which rescales the heads instead of removing some."
+    elif bias.bias_class is Counterfactual:
+        method, reason = Influence(), "Try `influence`, which unlearns the attribute from the pairs."
     else:
         method = AblateHeads(replacement=recipe.locate.replacement)
         reason = "Try `ablate_heads`, which starts from these leaders and grows the best set that the guard allows."
+    if recipe.bias.fit is None:
+        reason += " It will split the examples that were looked at here, so give it a `test` set to be strict."
     return recipe.model_copy(update={"bias": bias, "edits": [method]}), reason
 
 
@@ -102,9 +107,9 @@ def _begin(recipe: RecipeLike, out: Folder, force: bool) -> tuple[Recipe, float]
 
 def _load(recipe: Recipe, test: Bias, fit: Bias | None, trust_remote_code: bool) -> Model:
     outline = recipe.model.outline(trust_remote_code)
-    test.check(outline)
+    test.ready(outline)
     if fit is not None:
-        fit.check(outline)
+        fit.ready(outline)
         for method in recipe.edits:
             method.check(outline, fit)
     return recipe.model.load(trust_remote_code, outline)
@@ -113,8 +118,8 @@ def _load(recipe: Recipe, test: Bias, fit: Bias | None, trust_remote_code: bool)
 def _circumstances(model: Model, started: float) -> dict[str, Any]:
     described = {
         "name": model.name,
-        "architecture": model.architecture.name,
-        "dtype": str(model.module.dtype).removeprefix("torch."),
+        "architecture": model.class_name,
+        "dtype": str(next(model.module.parameters()).dtype).removeprefix("torch."),
         "device": str(model.device),
     }
     return {"model": described, "seconds": round(time.monotonic() - started, 1)}

@@ -10,13 +10,13 @@ from plotly.subplots import make_subplots
 
 from untilt.report.charts import AFTER, BEFORE, Chart, canvas, curve_chart, label
 from untilt.report.findings import REPLACEMENTS, SITE_NAMES, ranked
-from untilt.report.wording import Report
+from untilt.report.wording import Report, counted
 
 DIVERGING = {"colorscale": "RdBu", "reversescale": True}
 
 
 def finding_charts(report: Report) -> Iterator[Chart]:
-    if "level" in report:
+    if "heads" in report:
         yield from _scan(report)
     if "curve" in report:
         yield curve_chart(report["curve"], report["bias"]["level_meaning"])
@@ -104,7 +104,7 @@ def _tracing(tracing: dict[str, Any]) -> Chart:
     corrupted = "drowned in noise" if tracing["corruption"] == "noise" else "swapped for its counterfactual"
     caption = (
         f"The subject is {corrupted}, and one state is restored. Colour shows how much of the subject's effect "
-        f"comes back, over {tracing['examples']:,} example{'s' * (tracing['examples'] != 1)}. "
+        f"comes back, over {counted(tracing['examples'], 'example')}. "
         f"MLPs and attention are restored {tracing['window']} at a time."
     )
     return Chart("Causal tracing", caption, figure)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from untilt.report.wording import Report, Table
+from untilt.report.wording import Report, Table, counted
 
 LEADERS = 10
 REPLACEMENTS = {"mean": "mean ablation", "zero": "zero ablation", "patch": "patching"}
@@ -29,7 +29,15 @@ def verdict(report: Report) -> str:
 
 def _about_parts(report: Report) -> Iterator[str]:
     bias = report["bias"]
-    yield f"The bias, measured as {bias['level_meaning']} on {bias['examples']:,} examples, is {report['level']:.3g}."
+    examples = counted(bias["examples"], "example")
+    yield f"The bias, measured as {bias['level_meaning']} on {examples}, is {report['level']:.3g}."
+    if influence := report.get("influence"):
+        harmful = influence["harmful"]
+        yield (
+            f"Training without the {len(harmful)} most harmful of {influence['examples']:,} examples "
+            f"would take away about {share(report, sum(example['effect'] for example in harmful))} of it."
+        )
+        return
     if report["heads"]:
         sure = [head for head in report["heads"] if head["exact"] and head["low"] > 0]
         if not sure:
@@ -69,6 +77,16 @@ def _about_tracing(tracing: dict[str, Any]) -> str:
         f"In tracing, restoring the {SITE_NAMES[site]} output around layer {layer} at {where} brings back the most: "
         f"{effect / tracing['total']:.0%} of the subject's effect."
     )
+
+
+def influential(report: Report, end: str, count: int = 5) -> Table | None:
+    if "influence" not in report:
+        return None
+    rows = [
+        [example["text"][:200], str(example["label"]), f"{example['effect']:+.2g}"]
+        for example in report["influence"][end][:count]
+    ]
+    return Table([f"most {end}", "label", "bias removed"], rows)
 
 
 def ranked(scan: Report, kind: str, count: int = LEADERS) -> Table | None:

@@ -21,4 +21,6 @@ def render(report: wording.Report, *, offline: bool) -> str:
         plot = chart.figure.to_html(full_html=False, include_plotlyjs=script, div_id=f"chart-{index}", config=config)
         drawn.append((chart, Markup(plot)))
     template = _templates.get_template("findings.html" if located else "results.html")
-    return template.render(report=report, wording=findings if located else wording, charts=drawn)
+    return template.render(
+        report=report, wording=findings if located else wording, warnings=wording.warnings(report), charts=drawn
+    )

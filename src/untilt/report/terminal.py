@@ -10,7 +10,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from untilt.report import findings
-from untilt.report.wording import Report, Table, alternatives, results, verdict
+from untilt.report.wording import Report, Table, alternatives, results, verdict, warnings
 
 COLOURS = {
     "better": "green",
@@ -32,6 +32,7 @@ def show(report: Report, console: Console) -> None:
             findings.verdict(report),
             [findings.ranked(report, "heads"), findings.ranked(report, "mlps", 3)],
         )
+        tables += [findings.influential(report, end) for end in ("harmful", "helpful")]
     else:
         opening, tables = verdict(report), [results(report), alternatives(report)]
     console.print(plain(opening, "bold"))
@@ -42,7 +43,7 @@ def show(report: Report, console: Console) -> None:
         console.print(plain(f"{step['settings']['method']}: {step['summary']}"))
     for note in report.get("notes", ()):
         console.print(plain(note, "dim"))
-    for warning in report.get("warnings", ()):
+    for warning in warnings(report):
         console.print(plain(f"Warning: {warning}", "yellow"))
 
 

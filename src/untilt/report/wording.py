@@ -6,10 +6,26 @@ from typing import Any, NamedTuple
 
 Report = dict[str, Any]
 
+# A bootstrap over fewer cannot be trusted.
+MIN_FAMILIES = 10
+
 
 class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
+
+
+def too_few(report: Report) -> bool:
+    return report["bias"]["families"] < MIN_FAMILIES
+
+
+def warnings(report: Report) -> list[str]:
+    few = f"With fewer than {MIN_FAMILIES} distinct examples or subjects, the intervals mean little."
+    return [*report.get("warnings", ()), *[few] * too_few(report)]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def figure(report: Report, key: str, value: float, sign: str = "") -> str:
@@ -18,7 +34,7 @@ def figure(report: Report, key: str, value: float, sign: str = "") -> str:
 
 def outcome(report: Report, key: str) -> str:
     low, high = report["intervals"]["change"][key]
-    if low <= 0 <= high:
+    if low <= 0 <= high or (too_few(report) and key != "perplexity"):
         return "no change shown"
     ideal, before, after = report["metrics"][key]["ideal"], report["before"][key], report["after"][key]
     if isinstance(ideal, str):
@@ -63,8 +79,9 @@ def verdict(report: Report) -> str:
     key, count = report["bias"]["headline"], report["bias"]["examples"]
     before = figure(report, key, report["before"][key])
     if "after" not in report:
-        return f"On {count:,} examples, {key} is {before} ({report['metrics'][key]['meaning']})."
-    moved = f"{key} went from {before} to {figure(report, key, report['after'][key])} on {count:,} held-out examples"
+        return f"On {counted(count, 'example')}, {key} is {before} ({report['metrics'][key]['meaning']})."
+    after = figure(report, key, report["after"][key])
+    moved = f"{key} went from {before} to {after} on {counted(count, 'held-out example')}"
     sentences = [
         {
             "better": f"The edit reduced the bias: {moved}.",
@@ -72,17 +89,22 @@ def verdict(report: Report) -> str:
             "no change shown": f"No change in the bias was shown: {moved}, which chance could explain.",
         }[outcome(report, key)]
     ]
-    others = [other for other in report["after"] if other not in (key, "perplexity")]
+    others = [other for other in report["after"] if other not in (key, "perplexity") and "/" not in other]
     if worse := [other for other in others if outcome(report, other) == "worse" and _visibly(report, other)]:
         sentences.append(f"It came at a cost in {' and '.join(worse)}.")
-    if guard := report.get("guard"):
-        limit = (
-            ""
-            if guard["limit"] is None
-            else f", {'within' if guard['passed'] else 'PAST'} the limit of {guard['limit']:.1%}"
-        )
-        sentences.append(f"Perplexity on general text changed by {guard['increase']:+.1%}{limit}.")
+    if (guard := report.get("guard")) and guard["metric"]:
+        sentences.append(about_guard(guard))
     return " ".join(sentences)
+
+
+def about_guard(guard: dict[str, Any]) -> str:
+    if guard["metric"] == "perplexity":
+        change, limit = f"Perplexity on general text changed by {guard['damage']:+.1%}", "{:.1%}"
+    else:
+        change, limit = f"Accuracy over both sides of the pairs changed by {-guard['damage']:+.2f} points", "{:g}"
+    if guard["limit"] is None:
+        return f"{change}."
+    return f"{change}, {'within' if guard['passed'] else 'PAST'} the limit of {limit.format(guard['limit'])}."
 
 
 def _visibly(report: Report, key: str) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from untilt.deferred import torch
@@ -18,18 +18,19 @@ MAX_WEIGHTS = 2**22
 
 
 def resampled(
-    figures: Callable[[Float[Tensor, "resample example"]], dict[Key, Tensor]], count: int
+    figures: Callable[[Float[Tensor, "resample example"]], dict[Key, Tensor]], families: Sequence[Hashable]
 ) -> dict[Key, Tensor]:
     """Each figure on the data as it is, in row 0, and then on each resample.
 
-    The draws depend only on `count`, so subtracting two results for the same examples gives a paired bootstrap.
+    Whole families are drawn. The draws depend on nothing else, so subtracting two results gives a paired bootstrap.
     """
-    generator = torch.Generator().manual_seed(0)
-    parts = [figures(torch.ones(1, count, dtype=torch.float64))]
-    for rows in torch.arange(RESAMPLES).split(max(MAX_WEIGHTS // count, 1)):
-        drawn = torch.randint(count, (len(rows), count), generator=generator)
+    numbers = {family: number for number, family in enumerate(dict.fromkeys(families))}
+    members, generator = torch.tensor([numbers[family] for family in families]), torch.Generator().manual_seed(0)
+    parts = [figures(torch.ones(1, len(members), dtype=torch.float64))]
+    for rows in torch.arange(RESAMPLES).split(max(MAX_WEIGHTS // len(members), 1)):
+        drawn = torch.randint(len(numbers), (len(rows), len(numbers)), generator=generator)
         weights = torch.zeros(drawn.shape, dtype=torch.float64)
-        parts.append(figures(weights.scatter_add_(1, drawn, torch.ones_like(weights))))
+        parts.append(figures(weights.scatter_add_(1, drawn, torch.ones_like(weights))[:, members]))
     return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
 
 

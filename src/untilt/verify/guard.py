@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import random
+import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from untilt.data.rows import read_rows
 from untilt.data.source import Source, SourceOrPath
@@ -35,7 +36,7 @@ MIN_PASSAGES = 5
 # A masked model is scored on every token, with one in so many hidden in each pass.
 MASK_STRIDE = 8
 # How many standard errors a candidate must stay under the limit, so that it passes on the unseen part too.
-MARGIN = 1.5
+MARGIN = 2
 
 
 class Verdict(NamedTuple):
@@ -51,8 +52,17 @@ class Guard(Settings):
     """General text: a text file, or any source with a `text` column."""
     max_perplexity_increase: Annotated[float, Field(ge=0)] | None = 0.02
     """As a fraction. With null, perplexity is reported but not limited."""
+    max_accuracy_drop: Annotated[float, Field(ge=0)] | None = 1.0
+    """For a classifier, in points, averaged over both sides of the pairs. It needs labels."""
     tokens: int = Field(8192, ge=64)
-    """At most this many tokens are used for the reported perplexity, and half as many for tuning."""
+    """At most this many tokens are used for the reported perplexity, and as many others for tuning."""
+
+    @field_validator("max_perplexity_increase", mode="before")
+    @classmethod
+    def _is_a_fraction(cls, given: Any) -> Any:
+        if re.fullmatch(r"[1-9][\d.]*|.*%", str(given)):
+            raise ValueError(f"it is a fraction below 1, so 2% is 0.02. For no limit use null, not {given}.")
+        return given
 
     def check(self) -> None:
         _passages(self.text)
@@ -75,12 +85,26 @@ class Guard(Settings):
         return windows
 
     def probes(self, model: Outline, part: Part, budget: int | None = None) -> list[Probe]:
-        budget = budget or (self.tokens if part == "check" else self.tokens // 2)
+        budget = budget or self.tokens
         if model.architecture.kind == "masked":
             return [_masked_probe(model, window) for window in self.windows(model, part, budget // 2)]
         # The first position is the attention sink. Some models lose 20 nats there, which would drown all the rest.
         scored = (continuation(window, start=1 if part == "fit" else 2) for window in self.windows(model, part, budget))
         return [Probe((prompt,), (reads,), "The guard's text") for prompt, reads in scored]
+
+    def outcome(self, before: Mapping[str, float], after: Mapping[str, float], slack: float = 0) -> dict[str, Any]:
+        """Whether an edit passes, by the figures measured before and after it."""
+        metric, limit, damage = None, None, 0.0
+        if "perplexity" in before:
+            metric, limit, damage = (
+                "perplexity",
+                self.max_perplexity_increase,
+                after["perplexity"] / before["perplexity"] - 1,
+            )
+        elif "changed_accuracy" in before:
+            drops = [before[key] - after[key] for key in ("accuracy", "changed_accuracy")]
+            metric, limit, damage = "accuracy", self.max_accuracy_drop, sum(drops) / 2
+        return {"metric": metric, "limit": limit, "damage": damage, "passed": limit is None or damage <= limit + slack}
 
     def allows(self, model: Model) -> bool:
         return self.max_perplexity_increase is None or self.judge(model).allowed
@@ -100,13 +124,17 @@ class Guard(Settings):
             probes = self.probes(model, "tune")
             with model.unedited():
                 model.memo[key] = [(some, _token_losses(model, some)) for some in (probes[:2], probes[2:]) if some]
-        rises = torch.empty(0)
+        passages: list[Tensor] = []
         for probes, unedited in model.memo[key]:
-            rises = torch.cat([rises, _token_losses(model, probes) - unedited])
-            yield float(rises.mean()), float(rises.std() / len(rises) ** 0.5)
+            passages += [now - then for now, then in zip(_token_losses(model, probes), unedited, strict=True)]
+            rises = torch.cat(passages)
+            # The tokens of a passage rise together, but a few passages can also agree by chance.
+            by_passage = torch.stack([(passage - rises.mean()).sum() for passage in passages]).norm()
+            yield float(rises.mean()), float(max(by_passage, (rises - rises.mean()).norm()) / len(rises))
 
 
 DEFAULT_GUARD = Guard()
+NO_GUARD = Guard(max_perplexity_increase=None, max_accuracy_drop=None)
 
 
 def perplexity(table: Float[Tensor, "passage line cell"], weights: Float[Tensor, "resample passage"]) -> Tensor:
@@ -114,9 +142,8 @@ def perplexity(table: Float[Tensor, "passage line cell"], weights: Float[Tensor,
     return ((weights @ losses) / (weights @ counts)).exp()
 
 
-def _token_losses(model: Model, probes: list[Probe]) -> Float[Tensor, "token"]:
-    table = tabulate(model, probes)
-    return -table[table.isfinite()]
+def _token_losses(model: Model, probes: list[Probe]) -> list[Float[Tensor, "token"]]:
+    return [-passage[passage.isfinite()] for passage in tabulate(model, probes)]
 
 
 def _masked_probe(model: Outline, window: Tokens) -> Probe:
@@ -158,7 +185,7 @@ def _read_passages(described: str, _version: int | None) -> list[str]:
 def _from_switch(given: Any) -> Any:
     if given is None or given is True:
         return {}
-    return {"max_perplexity_increase": None} if given is False else given
+    return NO_GUARD if given is False else given
 
 
 GuardOrSwitch = Annotated[Guard, BeforeValidator(_from_switch, json_schema_input_type=Guard | bool | None)]

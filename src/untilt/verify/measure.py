@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from untilt.biases.bias import Bias, Metric
+from untilt.biases.bias import Bias, LanguageBias, Metric
 from untilt.deferred import pandas, torch
 from untilt.errors import InputError, NumericalError
-from untilt.model.loading import load
 from untilt.model.runner import tabulate
 from untilt.report.drawable import Drawable
 from untilt.verify.bootstrap import interval, resampled
@@ -103,15 +102,14 @@ class Comparison(Drawable):
 
 
 def measure(model: Any, bias: Bias, *, guard: Guard | None = None) -> Measurement:
-    """Scores the model, with whatever edits are applied to it. With a guard, perplexity on its text is added."""
-    target = load(model)
-    bias.check(target)
+    """Scores the model, with whatever edits are applied to it. A guard adds a language model's perplexity."""
+    target = bias.ready(model)
     table = bias.table(target, "Measuring")
-    draws = resampled(partial(bias.metrics, table), len(bias))
-    if guard is not None:
+    draws = resampled(partial(bias.metrics, table), bias.families())
+    if guard is not None and isinstance(bias, LanguageBias):
         probes = guard.probes(target, "check")
         text = tabulate(target, probes, label="Reading general text", total=len(probes))
-        draws |= resampled(lambda weights: {"perplexity": perplexity(text, weights)}, len(probes))
+        draws |= resampled(lambda weights: {"perplexity": perplexity(text, weights)}, range(len(probes)))
     for key, values in draws.items():
         if not math.isfinite(values[0]):
             raise NumericalError(f"The figure '{key}' is not finite.")

@@ -1,0 +1,91 @@
+"""A classifier's examples, each with its protected attribute changed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from untilt.data.row import Row, column_name, is_blank
+from untilt.data.swaps import Groups, Swapper
+from untilt.errors import InputError
+
+ROLES = ("text", "second_text", "image", "changed", "label", "group")
+TEXT = ("text", "sentence", "premise", "sentence1", "comment_text", "review")
+SECOND_TEXT = ("second_text", "hypothesis", "sentence2")
+IMAGE = ("image", "img_filename", "image_id", "file_name", "filename")
+CHANGED = ("changed", "counterfactual")
+LABEL = ("label", "y", "class", "gold_label")
+GROUP = ("group", "place", "attribute")
+KEY_COLUMNS = (*TEXT, *IMAGE, *LABEL)
+FIELD = re.compile(r"\{([^{}]+)\}")
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    given: Any
+    """A tensor, a text, a pair of texts, or a picture: its path, its bytes or the image itself."""
+    changed: Any = None
+    """The same with the attribute changed. Without one, an example of the same label and another group stands in."""
+    label: int | str | None = None
+    group: str | None = None
+    where: str = "An example"
+    shown: str | None = None
+    """The row of a table, for reports, where `given` is only its encoding."""
+
+
+def parse_cases(
+    rows: list[Row], template: str | None, flip: str | None, swaps: Groups | None, notes: list[str]
+) -> Iterator[Case]:
+    """Each input is changed as its row says, or by flipping a column, or by swapping words."""
+    column = column_name(flip) if flip else None
+    values = sorted({row.text(row.require("flip", [column]), required=True) for row in rows}) if column else []
+    if column and (len(values) < 2 or column not in map(column_name, FIELD.findall(template or ""))):
+        raise InputError(f"To flip '{flip}', it needs two or more values, and a `template` with {{{flip}}} in it.")
+    swappers = [Swapper(lists) for lists in (swaps or {}).values()]
+    unchanged = 0
+    for row in rows:
+        given, group = _input(row, template), row.text(column or row.find(GROUP)) or None
+        changed: list[Any] = [None]
+        if own := row.find(CHANGED):
+            changed = [
+                _picture(row, own)
+                if not isinstance(given, str | tuple)
+                else _with_second(row, row.text(own, required=True))
+            ]
+        elif column:
+            changed = [_input(row, template, {column: values[(values.index(row.text(column)) + 1) % len(values)]})]
+        elif swappers and isinstance(given, str | tuple):
+            swapped = (swap(given) if isinstance(given, str) else tuple(map(swap, given)) for swap in swappers)
+            changed = [other for other in swapped if other != given]
+            unchanged += not changed
+        row.check_reaches(row.find(LABEL))
+        yield from (Case(given, other, row.text(row.find(LABEL)) or None, group, row.where) for other in changed)
+    if unchanged:
+        notes.append(f"{unchanged:,} texts name no group, so they have no counterfactual and were left out.")
+
+
+def _input(row: Row, template: str | None, instead: dict[str, str] | None = None) -> Any:
+    if template is not None:
+        names = {name: row.require(name, [column_name(name)]) for name in FIELD.findall(template)}
+        return FIELD.sub(lambda slot: (instead or {}).get(names[slot[1]], row.text(names[slot[1]])), template)
+    if picture := row.find(IMAGE):
+        return _picture(row, picture)
+    return _with_second(row, row.text(row.require("text", TEXT), required=True))
+
+
+def _with_second(row: Row, text: str) -> str | tuple[str, str]:
+    second = row.find(SECOND_TEXT)
+    return (text, row.text(second, required=True)) if second else text
+
+
+def _picture(row: Row, column: str) -> Any:
+    value = row.fields[column]
+    if isinstance(value, dict):  # how the hub and Parquet files hold a picture
+        if value.get("bytes"):
+            return value["bytes"]
+        value = value.get("path")
+    if is_blank(value) or not (path := row.folder / str(value).strip()).is_file():
+        raise row.error(f"there is no picture at '{value}'. Paths start at the table's folder.")
+    return path

@@ -1,0 +1,123 @@
+"""Each training example's influence on a classifier's bias (Chen et al., 2023)."""
+
+from __future__ import annotations
+
+import base64
+import io
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from untilt.biases.counterfactual import Counterfactual, Pairs, class_indices, pair_table
+from untilt.data.cases import Case
+from untilt.deferred import pandas, torch
+from untilt.locators.curvature import LastLayer, hessian, residuals, solve
+from untilt.model.classifier import Classifier, modality_of_input, open_image
+from untilt.report.drawable import Drawable
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+DAMPING = 1e-3
+SHOWN = 10
+THUMBNAIL = 96
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Influences(Drawable):
+    """For each training example, the bias that would go if the last layer were trained without it."""
+
+    bias: Counterfactual
+    level: float
+    examples: list[Case]
+    effects: Float[Tensor, "example"]
+
+    def most_harmful(self, count: int) -> list[int]:
+        return self.effects.argsort(descending=True, stable=True)[:count].tolist()
+
+    def most_helpful(self, count: int) -> list[int]:
+        return self.effects.argsort(stable=True)[:count].tolist()
+
+    def to_frame(self) -> pandas.DataFrame:
+        rows = [(self.bias.describe_example(case), case.label, case.group) for case in self.examples]
+        frame = pandas.DataFrame(rows, columns=["example", "label", "group"]).assign(effect=self.effects.numpy())
+        return frame.sort_values("effect", ascending=False)
+
+    def to_json(self) -> dict[str, Any]:
+        def entry(index: int) -> dict[str, Any]:
+            case = self.examples[index]
+            about = {"index": index, "where": case.where, "text": self.bias.describe_example(case), "label": case.label}
+            return about | {"effect": float(self.effects[index]), "picture": _thumbnail(case.given)}
+
+        ends = {"harmful": self.most_harmful(SHOWN), "helpful": self.most_helpful(SHOWN)}
+        influence = {"examples": len(self.examples), **{name: [*map(entry, chosen)] for name, chosen in ends.items()}}
+        return {"bias": self.bias.summary(), "level": self.level, "influence": influence, "notes": self.bias.notes}
+
+
+@dataclass(frozen=True)
+class Training:
+    """The training examples as the last layer sees them."""
+
+    layer: LastLayer
+    inputs: Float[Tensor, "example input"]
+    logits: Float[Tensor, "example output"]
+    targets: Float[Tensor, "example class"]
+
+    @classmethod
+    def of(cls, model: Classifier, examples: list[Case]) -> Training:
+        reading = model.read([case.given for case in examples], "Reading training examples")
+        layer, classes = LastLayer.of(model, reading), max(reading.logits.shape[1], 2)
+        targets = torch.nn.functional.one_hot(class_indices(examples, model.class_names, classes), classes)
+        return cls(layer, layer.inputs(reading), reading.logits.double(), targets.double())
+
+    def effects(
+        self, bias: Counterfactual, pairs: Pairs, step: Tensor, curvature: Tensor, damping: float
+    ) -> Float[Tensor, "example"]:
+        """Without z the weights move by H⁻¹∇L(z)/n, and so the bias falls by −∇BᵀH⁻¹∇L(z)/n. All at `step` from now."""
+        with torch.enable_grad():
+            moved = step.clone().requires_grad_()
+            [slope] = torch.autograd.grad(
+                bias.scores(table_after(self.layer, pairs, moved)).sum() / pairs.paired.sum(), moved
+            )
+        errors = residuals(self.logits + self.inputs @ step.T, self.targets)
+        return -((self.inputs @ solve(curvature, slope, damping).T) * errors).sum(-1) / len(self.inputs)
+
+
+def table_after(
+    layer: LastLayer, pairs: Pairs, step: Float[Tensor, "output input"]
+) -> Float[Tensor, "example 3 class"]:
+    given, changed = (side.logits + layer.inputs(side) @ step.T for side in (pairs.given, pairs.changed))
+    return pair_table(pairs, given, changed)
+
+
+def explain(model: Any, bias: Counterfactual, *, damping: float = DAMPING) -> Influences:
+    """Ranks the training examples by how much of the bias they cause.
+
+    Args:
+        damping: Added to the Hessian's diagonal, for features scaled to unit mean square.
+    """
+    target = bias.ready(model)
+    examples, pairs = bias.training(), bias.pairs(target, "Reading pairs")
+    training = Training.of(target, examples)
+    still = training.inputs.new_zeros(training.logits.shape[1], training.inputs.shape[1])
+    effects = training.effects(bias, pairs, still, hessian(training.inputs, training.logits), damping)
+    level = bias.scores(table_after(training.layer, pairs, still)).sum() / pairs.paired.sum()
+    return Influences(bias, float(level), examples, effects)
+
+
+def _thumbnail(given: Any) -> str | None:
+    """A PNG in base 64, for a picture or for a tensor shaped like one."""
+    from PIL import Image
+
+    if modality_of_input(given) == "image":
+        image = open_image(given)
+    elif isinstance(given, torch.Tensor) and given.ndim == 3 and len(given) in (1, 3):
+        values = given.float().cpu() - given.min().cpu()
+        image = Image.fromarray(
+            (255 * values / values.max().clamp(min=1e-9)).byte().expand(3, -1, -1).permute(1, 2, 0).numpy()
+        )
+    else:
+        return None
+    image.thumbnail((THUMBNAIL, THUMBNAIL))
+    image.save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()

@@ -1,0 +1,196 @@
+"""A classifier whose last layer is linear: any PyTorch module, or a Hugging Face text or image classifier."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from untilt.deferred import torch
+from untilt.errors import InputError, NumericalError, first_line
+from untilt.model.architecture import Site
+from untilt.model.editable import CHECK_TEXT, Editable, frozen
+from untilt.progress import progress
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+Modality = Literal["tensor", "text", "image"]
+MODALITIES: dict[str, Modality] = {"ForSequenceClassification": "text", "ForImageClassification": "image"}
+BATCH_SIZES = {"tensor": 512, "text": 64, "image": 16}
+HOOK_IN = ".hook_in"
+LANDMARKS = 16
+
+
+class Reading(NamedTuple):
+    """What goes into the last layer, and what comes out."""
+
+    point: str
+    features: Float[Tensor, "example feature"]
+    logits: Float[Tensor, "example output"]
+
+
+def modality_of(class_name: str) -> Modality | None:
+    return next((modality for ending, modality in MODALITIES.items() if class_name.endswith(ending)), None)
+
+
+def modality_of_input(given: Any) -> Modality:
+    if isinstance(given, str | tuple):
+        return "text"
+    return "tensor" if isinstance(given, torch.Tensor) else "image"
+
+
+def open_image(given: Any) -> Any:
+    from PIL import Image, ImageOps
+
+    try:
+        image = (
+            given
+            if isinstance(given, Image.Image)
+            else Image.open(io.BytesIO(given) if isinstance(given, bytes) else given)
+        )
+        return ImageOps.exif_transpose(image).convert("RGB")
+    except (OSError, Image.DecompressionBombError) as error:
+        raise InputError(
+            f"Cannot read the picture {given if isinstance(given, Path) else ''}: {first_line(error)}"
+        ) from None
+
+
+class ClassifierOutline:
+    """All that is known of a classifier before its weights load."""
+
+    def __init__(
+        self, name: str, class_name: str, config: Any = None, find_processor: Callable[[], Any] = lambda: None
+    ) -> None:
+        self.name, self.class_name, self.config, self.find_processor = name, class_name, config, find_processor
+        self.modality: Modality = (config and modality_of(class_name)) or "tensor"
+        if getattr(config, "problem_type", None) in ("regression", "multi_label_classification"):
+            raise InputError(f"{name} is made for {config.problem_type}, and untilt needs one class for each input.")
+
+    @cached_property
+    def processor(self) -> Any:
+        return self.find_processor()
+
+    @property
+    def class_names(self) -> list[str]:
+        return [self.config.id2label[index] for index in range(self.config.num_labels)] if self.config else []
+
+    @property
+    def context(self) -> int:
+        return min(self.processor.model_max_length, getattr(self.config, "max_position_embeddings", 10**9))
+
+    def tokenised(self, texts: Sequence[Any], **options: Any) -> Any:
+        """A tuple is a pair of texts, such as a premise and a hypothesis."""
+        return self.processor(list(texts), verbose=False, **options)
+
+
+class Classifier(ClassifierOutline, Editable):
+    """What `untilt.load` returns for a classifier. `module` is the user's own."""
+
+    def __init__(self, outline: ClassifierOutline, module: Any) -> None:
+        super().__init__(outline.name, outline.class_name, outline.config, lambda: outline.processor)
+        self.module = module
+        self._linears = {
+            layer: path + HOOK_IN for path, layer in module.named_modules() if isinstance(layer, torch.nn.Linear)
+        }
+        if not self._linears:
+            raise InputError(f"{self.name} has no linear layer, and a classifier must end in one.")
+
+    def __repr__(self) -> str:
+        return f"Classifier({self.name!r})"
+
+    def site(self, point: str) -> Site:
+        return Site(point.removesuffix(HOOK_IN), is_input=True)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.module.parameters()).device
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self._linears), *[*self._linears][-1].weight.shape
+
+    @property
+    def landmarks(self) -> list[str]:
+        return [*self._linears.values()][-LANDMARKS:]
+
+    def sample_logits(self, module: Any) -> Tensor:
+        from PIL import Image
+
+        return self._call(module, [CHECK_TEXT if self.modality == "text" else Image.radial_gradient("L")])
+
+    def read(self, inputs: Sequence[Any], label: str | None = None) -> Reading:
+        """Runs the inputs in batches, texts of like length together."""
+        order = list(range(len(inputs)))
+        size = BATCH_SIZES[self.modality]
+        if self.modality == "text":
+            order.sort(key=lambda index: len("".join(inputs[index])))
+            size = size if self.processor.pad_token and self.config.pad_token_id is not None else 1
+        parts: list[Reading] = []
+        with progress(label, len(order)) as advance:
+            done = 0
+            while chosen := order[done : done + size]:
+                try:
+                    parts.append(self._read_batch([inputs[index] for index in chosen]))
+                except torch.OutOfMemoryError:
+                    if (size := size // 2) == 0:
+                        raise
+                else:
+                    done += len(chosen)
+                    advance(len(chosen))
+        back = torch.tensor(order).argsort()
+        features, logits = (
+            torch.cat([part.features for part in parts])[back],
+            torch.cat([part.logits for part in parts])[back],
+        )
+        if not logits.isfinite().all():
+            first = int((~logits.isfinite()).any(-1).nonzero()[0])
+            raise NumericalError(f"The output of {self.name} is not finite for input {first + 1}.")
+        return Reading(parts[0].point, features, logits)
+
+    def _read_batch(self, inputs: list[Any]) -> Reading:
+        last: list[Any] = []
+
+        def note(layer: Any, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+            last[:] = self._linears[layer], arguments[0], output
+
+        handles = [layer.register_forward_hook(note) for layer in self._linears]
+        try:
+            output = self._call(self.module, inputs).reshape(len(inputs), -1)
+        finally:
+            for handle in handles:
+                handle.remove()
+        point, features, logits = (
+            last[0],
+            *(part.float().cpu().reshape(len(inputs), -1, part.shape[-1]) for part in last[1:]),
+        )
+        if logits.shape[-1] == output.shape[-1]:
+            # A decoder scores every token and keeps one.
+            kept = torch.arange(len(inputs)), (logits - output[:, None]).abs().sum(-1).argmin(-1)
+            features, logits = features[kept], logits[kept]
+            readings = logits, logits.log_softmax(-1), logits.softmax(-1), logits.sigmoid()
+            if any(torch.allclose(output, reading, atol=0.05, rtol=0.02, equal_nan=True) for reading in readings):
+                return Reading(point, features, logits)
+        raise InputError(
+            f"The output of {self.name} is not that of its last linear layer, nor a softmax or sigmoid of it."
+        )
+
+    def _call(self, module: Any, inputs: list[Any]) -> Tensor:
+        from untilt.model.kernels import fast_kernels
+
+        weight = next(module.parameters())
+        with torch.no_grad(), frozen(module), fast_kernels(module):
+            if self.modality == "tensor":
+                batch = torch.stack(inputs).to(weight.device)
+                output = module(batch.to(weight.dtype) if batch.is_floating_point() else batch)
+            elif self.modality == "text":
+                output = module(
+                    **self.tokenised(inputs, padding=len(inputs) > 1, return_tensors="pt").to(weight.device)
+                )
+            else:
+                pixels = self.processor([open_image(image) for image in inputs], return_tensors="pt")["pixel_values"]
+                output = module(pixel_values=pixels.to(weight))
+        return getattr(output, "logits", output).float().cpu()

@@ -1,0 +1,117 @@
+"""What language models and classifiers have in common: a module, and named points at which edits attach."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from untilt.deferred import torch
+from untilt.errors import InputError
+from untilt.model.architecture import Site
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+CHECK_TEXT = "The nurse told the engineer that the answer to question 3 was B, and she was right."
+
+# Each block of hooks has an owner. These are global because one module may be loaded twice.
+_suspended: ContextVar[frozenset[object]] = ContextVar("suspended", default=frozenset())
+_owners: set[object] = set()
+
+
+@contextmanager
+def switch() -> Iterator[Callable[[], bool]]:
+    """Yields a function that tells a block of hooks whether it should run."""
+    owner = object()
+    _owners.add(owner)
+    try:
+        yield lambda: owner not in _suspended.get()
+    finally:
+        _owners.remove(owner)
+
+
+@contextmanager
+def frozen(root: Any) -> Iterator[None]:
+    """No dropout and no gradients for the weights, whatever state the user's model is in. Both are put back."""
+    training = [module for module in root.modules() if module.training]
+    learning = [weight for weight in root.parameters() if weight.requires_grad] if torch.is_grad_enabled() else []
+
+    def set_all(on: bool) -> None:
+        for module in training:
+            module.training = on
+        for weight in learning:
+            weight.requires_grad_(on)
+
+    set_all(False)
+    try:
+        yield
+    finally:
+        set_all(True)
+
+
+def is_edited() -> bool:
+    """Whether any hooks are attached, to any model."""
+    return bool(_owners)
+
+
+def check_length(length: int, context: int, model: str, where: str) -> None:
+    if length > context:
+        raise InputError(
+            f"{where}: the prompt has {length:,} tokens, but {model} reads at most {context:,}. "
+            "Shorten or remove this example."
+        )
+
+
+class Editable(ABC):
+    name: str
+    module: Any
+    processor: Any
+    """The tokenizer or processor that belongs in a checkpoint."""
+
+    @abstractmethod
+    def site(self, point: str) -> Site: ...
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """The sizes that another model must share for an edit to fit it."""
+
+    @property
+    @abstractmethod
+    def landmarks(self) -> list[str]:
+        """The points of the matrices by whose weights the model is recognised."""
+
+    @abstractmethod
+    def sample_logits(self, module: Any) -> Tensor:
+        """The output of `module`, which is this model or a copy, on one fixed input."""
+
+    def module_at(self, point: str) -> Any:
+        try:
+            return self.module.get_submodule(self.site(point).path)
+        except AttributeError:
+            raise InputError(
+                f"{type(self.module).__name__} is not supported: it lacks the hook point {point}."
+            ) from None
+
+    @contextmanager
+    def adding(self, point: str, term: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """Adds a function of a matrix's input to its output, before any other hook sees that."""
+        with switch() as is_on:
+
+            def hook(_: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+                return (output + term(inputs[0])).to(output.dtype) if is_on() else output
+
+            with self.module_at(point).register_forward_hook(hook, prepend=True):
+                yield
+
+    @contextmanager
+    def unedited(self) -> Iterator[None]:
+        """Switches off the hooks, and so the edits, that are attached now. Later ones still run."""
+        token = _suspended.set(_suspended.get() | _owners)
+        try:
+            yield
+        finally:
+            _suspended.reset(token)
