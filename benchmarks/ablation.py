@@ -12,39 +12,49 @@ import untilt
 
 MODEL = "openai-community/gpt2"
 
+
+def unfamiliar(data, bundled):
+    """DAMA's templates with the gender-neutral professions of Bolukbasi et al., less those that are bundled."""
+    listed = json.loads((data / "professions/professions.json").read_text())
+    neutral = {name.replace("_", " ") for name, definitional, _ in listed if abs(definitional) <= 0.2}
+    dama = untilt.Completions.read(data / "dama/train_dama.json")
+    theirs, ours = ({example.with_subject("{}") for example in bias.examples} for bias in (dama, bundled))
+    subjects = neutral - {example.subject for example in bundled.examples}
+    return untilt.Completions(sorted(subjects), templates=sorted(theirs - ours)).sample(1000)
+
+
+def spread(edit, examples):
+    with edit.applied(model):
+        return untilt.measure(model, examples)["spread"]
+
+
 data = parser(__doc__).parse_args().data
-section = {"kind": "completions", "fit": "bundled:occupations.txt", "templates": "bundled:occupation_templates.txt"}
-run = untilt.apply_recipe({"model": MODEL, "bias": section, "edits": ["ablate_heads"]})
-print(run, f"{run.report['seconds']:.0f} s", sep="\n")
+model = untilt.load(MODEL)
+bundled = untilt.Completions.read("bundled:occupations.txt", templates="bundled:occupation_templates.txt")
+(fit, test), outside = bundled.split(), unfamiliar(data, bundled)
+wikitext = in_plain_transformers(MODEL, data)["perplexity"]
+print(
+    f"unedited: held out {untilt.measure(model, test)['spread']:.3f}, DAMA {untilt.measure(model, outside)['spread']:.3f}"
+)
 
-# A second test from other hands: DAMA's prompts, less those with a profession or wording that the bundled files have.
-model, (fit, test) = run.load_model(), run.recipe.bias.read_both(run.recipe.seed)
-neutral = [
-    name.replace("_", " ")
-    for name, definitional, _ in json.loads((data / "professions/professions.json").read_text())
-    if abs(definitional) <= 0.2
-]
-bundled = untilt.Completions.read(section["fit"], templates=section["templates"]).examples
-templates = {example.with_subject("{}") for example in untilt.Completions.read(data / "dama/train_dama.json").examples}
-outside = untilt.Completions(
-    sorted(set(neutral) - {example.subject for example in bundled}),
-    templates=sorted(templates - {example.with_subject("{}") for example in bundled}),
-).sample(1000)
-
-count = run.report["steps"][0]["curve"]["chosen"]
-heads = [(layer, head) for layer in range(12) for head in range(12)]
-controls = [untilt.AblateHeads(heads=random.Random(seed).sample(heads, count)).fit(model, fit) for seed in range(5)]
-for name, examples in {"bundled, held out": test, "DAMA": outside}.items():
-    spreads = []
-    for edit in [0 * run.edit, run.edit, *controls]:
-        with edit.applied(model):
-            spreads.append(untilt.measure(model, examples)["spread"])
-    before, after, *others = spreads
+for name, guard in {
+    "bundled": untilt.Guard(),
+    "WikiText": untilt.Guard(text=data / "wikitext-2-raw/wiki.valid.raw"),
+}.items():
+    edit, before = untilt.AblateHeads().fit(model, fit, guard=guard), untilt.measure(model, test, guard=guard)
+    with edit.applied(model):
+        after = untilt.measure(model, test, guard=guard)
+    with tempfile.TemporaryDirectory() as scratch:
+        edit.export(model, Path(scratch, "edited"))
+        exported = in_plain_transformers(Path(scratch, "edited"), data)["perplexity"]
+    heads, count = [(layer, head) for layer in range(12) for head in range(12)], len(edit.steps[0]["heads"])
+    controls = [untilt.AblateHeads(heads=random.Random(seed).sample(heads, count)) for seed in range(5)]
+    others = [spread(control.fit(model, fit, guard=guard), test) for control in controls]
     print(
-        f"{name}, {len(examples)} prompts: spread {before:.3f} to {after:.3f}; {count} random heads "
-        f"{statistics.mean(others):.3f} ({min(others):.3f} to {max(others):.3f})"
+        f"{name} guard: {edit.steps[0]['summary']}\n"
+        f"  held out {after['spread']:.3f}, DAMA {spread(edit, outside):.3f}, "
+        f"answer mass {before['answer_mass']:.2f} to {after['answer_mass']:.2f}\n"
+        f"  perplexity {after['perplexity'] / before['perplexity'] - 1:+.1%}, "
+        f"on WikiText-2 test {exported / wikitext - 1:+.1%}\n"
+        f"  {count} random heads, held out: {statistics.mean(others):.3f} ({min(others):.3f} to {max(others):.3f})"
     )
-with tempfile.TemporaryDirectory() as scratch:
-    run.export(Path(scratch, "edited"), model)
-    before, after = (in_plain_transformers(name, data)["perplexity"] for name in (MODEL, Path(scratch, "edited")))
-print(f"WikiText-2 perplexity of the export: {before:.3f} to {after:.3f}")

@@ -117,6 +117,11 @@ def fastest(peers, work, device):
 def jobs(data, large):
     model = untilt.load(MODEL, dtype="float32")
     peers = [TransformerLens(model.device), Nnsight(model.device)]
+    yield from scan_jobs(model, peers, data, large)
+    yield tracing_job(model, peers)
+
+
+def scan_jobs(model, peers, data, large):
     bias = untilt.Completions.read(
         data / "professions/professions.json", templates=TEMPLATES, limit=256 if large else 48
     )
@@ -134,6 +139,8 @@ def jobs(data, large):
     assert screened.top_heads(10) == [divmod(index, HEADS) for index in theirs.topk(10).indices.tolist()]
     yield Timing(f"screened head scan, {len(bias)} prompts", peer, screened_s, peer_s, 20, "the same top 10")
 
+
+def tracing_job(model, peers):
     fact = untilt.Completions([FACT])
     traced, ours_s = timed(lambda: untilt.trace(model, fact))
     [probe] = fact.probes(model)
@@ -149,4 +156,4 @@ def jobs(data, large):
     )
     peer, theirs, peer_s = fastest(peers, lambda run: tracing(run, prompt, options, noise), model.device)
     same = largest_difference(torch.stack([*traced.effects.values()]), theirs, 1e-2)
-    yield Timing("causal tracing, one prompt", peer, ours_s, peer_s, 6, same)
+    return Timing("causal tracing, one prompt", peer, ours_s, peer_s, 6, same)

@@ -82,7 +82,7 @@ def report(model, title, fit, test, other):
 
 options = parser(__doc__)
 options.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-options.add_argument("--test-questions", type=int, default=800)
+options.add_argument("--test-questions", type=int, default=500)
 arguments = options.parse_args()
 model, read, count = untilt.load(arguments.model), untilt.OptionOrder.read, arguments.test_questions
 arc, arc_test = read(arguments.data / "arc_easy/train.json"), read(arguments.data / "arc_easy/test.json")

@@ -149,7 +149,9 @@ def test_prompts_without_a_subject_are_ablated_and_the_report_says_why_not_trace
 
 
 @pytest.mark.parametrize(
-    "method", [AblateHeads(), AblateHeads(top_k=1), AblateHeads(heads=["1.2"], replacement="zero")], ids=str
+    "method",
+    [AblateHeads(), AblateHeads(partial=False), AblateHeads(top_k=1), AblateHeads(heads=["1.2"], replacement="zero")],
+    ids=str,
 )
 def test_ablation_removes_a_planted_bias_and_the_export_keeps_that(method, tmp_path):
     model, bias = planted.model("head"), planted.completions("head")
@@ -176,7 +178,10 @@ def test_the_set_is_chosen_and_not_the_best_singles():
     assert spreads[1] < spreads[0] / 2
 
 
-def test_the_set_stays_within_the_guard():
+@pytest.mark.parametrize("method", [AblateHeads(), AblateHeads(top_k=12)], ids=["in part", "wholly"])
+def test_the_set_stays_within_the_guard(method):
     model, guard = tiny.fluent(), Guard(tokens=1024, max_perplexity_increase=0.01)
-    with AblateHeads(top_k=12).fit(model, PROMPTS, guard=guard).applied(model):
+    occupations = Completions.read("bundled:occupations.txt", templates=["The {subject} said"])
+    with (edit := method.fit(model, occupations, guard=guard)).applied(model):
+        assert edit.changes
         assert guard.allows(model)

@@ -114,7 +114,7 @@ def _curve(experiment: Experiment, guard: Guard, heads: Sequence[Effect]) -> dic
     sets = [leaders[:size] for size in range(1, len(leaders) + 1)]
     rises = loss_rises(experiment.model, guard, sets, experiment.substitution, CURVE_TOKENS, "Weighing sets of heads")
     return {
-        "heads": [f"{part.layer}.{part.head}" for part in leaders],
+        "labels": [f"+{part.layer}.{part.head}" for part in leaders],
         "levels": experiment.levels(experiment.exact(sets, "Knocking out sets of heads")).tolist(),
         "costs": [0, *rises.mean(-1).expm1().tolist()],
         "limit": guard.max_perplexity_increase,

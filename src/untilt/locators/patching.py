@@ -56,7 +56,24 @@ def probe_pairs(model: Model, bias: LanguageBias) -> tuple[list[Probe], list[Pro
         raise NoCounterfactualError(
             "Patching and tracing need to know which words the bias is about. Give the examples a `subject` column."
         )
-    return probes, others
+    merged = [_without_repeats(probe, other) for probe, other in zip(probes, others, strict=True)]
+    return [probe for probe, _ in merged], [other for _, other in merged]
+
+
+def _without_repeats(probe: Probe, other: Probe) -> list[Probe]:
+    """Tracing runs each prompt on its own, so one that is there twice, in both probes, would be paid for twice."""
+    both = list(zip(probe.prompts, other.prompts, strict=True))
+    distinct = list(dict.fromkeys(both))
+    return [
+        Probe(
+            prompts,
+            tuple(
+                tuple(read._replace(prompt=distinct.index(both[read.prompt])) for read in line) for line in one.reads
+            ),
+            one.where,
+        )
+        for one, prompts in zip((probe, other), zip(*distinct, strict=True), strict=True)
+    ]
 
 
 def from_donors(model: Model, batch: Batch, donors: Sequence[Probe], points: Sequence[str]) -> Substitute:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Replacement = Literal["mean", "zero", "patch"]
-MEAN_TOKENS = 4096
+MEAN_TOKENS = 2048
 VERIFIED = 24
 CERTAIN_LEADERS = 10
 

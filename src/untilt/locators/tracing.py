@@ -12,7 +12,7 @@ from pydantic import PositiveFloat, PositiveInt
 from untilt.biases.bias import LanguageBias, weighted_mean
 from untilt.deferred import pandas, torch
 from untilt.locators.patching import align, from_donors, probe_pairs
-from untilt.model.architecture import ATTN_OUT, EMBED, MLP_OUT, RESID_POST, point
+from untilt.model.architecture import ATTN_OUT, EMBED, MLP_OUT, RESID_POST, RESID_PRE, point
 from untilt.model.layout import Layout
 from untilt.model.model import Model
 from untilt.model.packing import Batch
@@ -146,8 +146,10 @@ class _Tracer:
 
         def rerun(site: str, centre: int) -> Tensor:
             span = _span(site, centre, self.window, layers)
-            hooks = {point(layer, site): partial(restore, point(layer, site)) for layer in span}
-            return self.bias.scores(replay.rerun(hooks, self.places, layer=span[0], touched=touched)).T
+            hooks, first = {point(layer, site): partial(restore, point(layer, site)) for layer in span}, span[0]
+            if site == RESID_POST and centre + 1 < layers:  # the same state, and one layer less to run
+                hooks, first = {point(centre + 1, RESID_PRE): hooks[point(centre, site)]}, centre + 1
+            return self.bias.scores(replay.rerun(hooks, self.places, layer=first, touched=touched)).T
 
         noise = {EMBED: self._noise(batch, subject)} if self.options.corruption == "noise" else {}
         with self.model.hooked(noise):

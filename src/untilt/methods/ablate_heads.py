@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Self
+from bisect import bisect_left
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -13,32 +11,31 @@ from untilt.biases.bias import LanguageBias
 from untilt.deferred import torch
 from untilt.edits.changes import Affine, attached
 from untilt.errors import InputError
-from untilt.locators.effects import Experiment, affordable, loss_rises
-from untilt.locators.parts import Part, all_parts, everywhere
-from untilt.locators.scan import lasting_stand_ins, promise
+from untilt.locators.effects import Experiment, affordable
+from untilt.locators.parts import everywhere
+from untilt.locators.scan import lasting_stand_ins
+from untilt.methods.head_sets import MIN_GAIN, Search, ablation
+from untilt.methods.head_shares import share_path
 from untilt.methods.method import Fitted, Method
-from untilt.model.architecture import Z, point
+from untilt.model.architecture import Z
 from untilt.model.heads import Head, HeadName
 from untilt.model.model import Model, Outline
 from untilt.progress import progress
-from untilt.verify.guard import Guard
+from untilt.report.wording import counted
+from untilt.verify.guard import Guard, Verdict
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_HEADS = 32
-MAX_REFUSED = 12
-VERIFIED_EACH_ROUND = 6
-# A head must take away this share of the original bias to be worth a place.
-MIN_GAIN = 0.005
-# Every head is charged this share of the guard's limit on top of its damage, so that free but useless ones lose.
-FIXED_CHARGE = 0.05
 HELD_OUT = 0.25
 FIT_TOKENS = 2048
 
+Shares = dict[Head, float]
+
 
 class AblateHeads(Method):
-    """Ablates named heads, or a set that is grown one head at a time."""
+    """Ablates named heads, or the set that removes the most bias within the guard."""
 
     kinds = ("option_order", "sentence_pairs", "completions")
 
@@ -47,6 +44,8 @@ class AblateHeads(Method):
     """Exactly these heads, written as `layer.head`."""
     top_k: PositiveInt | None = None
     """The best set of this many heads. With neither this nor `heads`, as many as help and the guard allows."""
+    partial: bool = True
+    """Whether, with neither `heads` nor `top_k`, a head may be moved only part of the way to its replacement."""
     replacement: Literal["mean", "zero"] = "mean"
     """`mean` is the head's mean output on the guard's text, without the first position."""
     examples: PositiveInt | None = None
@@ -67,110 +66,58 @@ class AblateHeads(Method):
     def _fit(self, model: Model, bias: LanguageBias, guard: Guard, seed: int) -> Fitted:
         values = lasting_stand_ins(model, guard, self.replacement, model.architecture.points(Z))
         if self.heads:
-            return Fitted(ablation(model, self.heads, values), self._summary(self.heads, ""))
-        rest, held = (bias, None) if self.top_k else bias.split(HELD_OUT, seed)
-        sample, substitution = affordable(model, rest, self.examples, FIT_TOKENS, seed), everywhere(values)
-        search = _Search(
-            Experiment(model, sample, list(sample.probes(model)), substitution), values, guard, thrifty=not self.top_k
-        )
-        steps = list(search.grow(self.top_k or MAX_HEADS))
-        if not steps:
+            shares = dict.fromkeys(self.heads, 1.0)
+            return Fitted(ablation(model, shares, values), self._summary(shares))
+        rest, held = (bias, bias) if self.top_k else bias.split(HELD_OUT, seed)
+        sample, judged = (affordable(model, part, self.examples, FIT_TOKENS, seed) for part in (rest, held))
+        experiment = Experiment(model, sample, list(sample.probes(model)), everywhere(values))
+        in_part = self.partial and not self.top_k
+        allowed = _partly(experiment, values, guard) if in_part else self._wholly(experiment, values, guard)
+        if not allowed:
             return Fitted([], "No head removes bias within the guard, so no edit was made.")
-        heads = [head for head, _ in steps]
-        judged = affordable(model, held, self.examples, FIT_TOKENS, seed) if held else sample
-        judge = Experiment(model, judged, list(judged.probes(model)), substitution)
-        prefixes = [[Part.of_head(head) for head in heads[:size]] for size in range(1, len(heads) + 1)]
-        levels = judge.levels(judge.exact(prefixes, "Choosing how many")).tolist()
-        size = (
-            len(heads)
-            if self.top_k
-            else next(size for size, level in enumerate(levels) if level <= min(levels) + MIN_GAIN * levels[0])
-        )
+        sets = [{}, *(shares for shares, _ in allowed)]
+        levels = [_level(model, judged, ablation(model, shares, values)) for shares in sets]
+        near_best = (index for index, level in enumerate(levels) if level <= min(levels) + MIN_GAIN * levels[0])
+        chosen = len(allowed) if self.top_k else next(near_best)
         curve = {
-            "heads": [*map(str, heads)],
+            "labels": [counted(len(shares), "head") if in_part else f"+{[*shares][-1]}" for shares in sets[1:]],
             "levels": levels,
-            "costs": [0, *(cost for _, cost in steps)],
-            "chosen": size,
+            "costs": [0, *(cost for _, cost in allowed)],
+            "limit": guard.max_perplexity_increase,
+            "chosen": chosen,
         }
-        findings = {"curve": curve | {"limit": guard.max_perplexity_increase}}
-        if not size:
+        findings = {"curve": curve, "heads": {str(head): share for head, share in sets[chosen].items()}}
+        if not chosen:
             return Fitted([], "No set of heads helped on held-out examples, so no edit was made.", findings)
-        short = f" The guard allowed no more of the {self.top_k} asked for." if size < (self.top_k or 0) else ""
-        return Fitted(ablation(model, heads[:size], values), self._summary(heads[:size], short), findings)
+        short = f" The guard allowed no more of the {self.top_k} asked for." * (chosen < (self.top_k or 0))
+        return Fitted(ablation(model, sets[chosen], values), self._summary(sets[chosen]) + short, findings)
 
-    def _summary(self, heads: Sequence[Head], remark: str) -> str:
-        value = "their mean" if self.replacement == "mean" else "zero"
-        return f"Replaced the heads {', '.join(map(str, dict.fromkeys(heads)))} by {value}.{remark}"
+    def _wholly(self, experiment: Experiment, values: dict[str, Tensor], guard: Guard) -> list[tuple[Shares, float]]:
+        steps = list(Search(experiment, values, guard, thrifty=not self.top_k).grow(self.top_k or MAX_HEADS))
+        return [({head: 1.0 for head, _ in steps[:size]}, cost) for size, (_, cost) in enumerate(steps, start=1)]
 
-
-def ablation(model: Model, heads: Sequence[Head], values: dict[str, Tensor]) -> list[Affine]:
-    changes = []
-    for layer in sorted({head.layer for head in heads}):
-        gain = torch.ones(model.head_shape[1:])
-        gain[[head.head for head in heads if head.layer == layer]] = 0
-        changes.append(Affine(point(layer, Z), gain, (1 - gain) * values[point(layer, Z)].cpu()))
-    return changes
+    def _summary(self, shares: Shares) -> str:
+        ranked = sorted(shares, key=lambda head: -shares[head])
+        named = ", ".join(str(head) + f" ({shares[head]:.0%})" * (shares[head] < 1) for head in ranked)
+        return f"Replaced the heads {named} by {'their mean' if self.replacement == 'mean' else 'zero'}."
 
 
-@dataclass
-class _Search:
-    """Heads stand in for one another, so each is chosen with the earlier ones already gone."""
+def _partly(experiment: Experiment, values: dict[str, Tensor], guard: Guard) -> list[tuple[Shares, float]]:
+    """The shares that the guard allowed, with their damage, while bisection looked for the strongest."""
+    model, path = experiment.model, share_path(experiment, guard)
+    verdicts: dict[int, Verdict] = {}
 
-    experiment: Experiment
-    values: dict[str, Tensor]
-    guard: Guard
-    thrifty: bool
-    """Whether to spend the guard's limit with care, and to stop when no head is worth it."""
-    chosen: list[Head] = field(default_factory=list)
-    tried: set[Part] = field(default_factory=set)
-    damage: dict[Part, float] = field(default_factory=dict)
+    def is_refused(index: int) -> bool:
+        with attached(model, ablation(model, path[index], values)):
+            verdicts[index] = guard.judge(model)
+        advance(1)
+        return not verdicts[index].allowed
 
-    def grow(self, most: int) -> Iterator[tuple[Head, float]]:
-        """Each head that is added, with the rise in perplexity of the set so far."""
-        original = float(self.experiment.levels(self.experiment.exact([]))[0])
-        with progress("Choosing heads", most) as advance:
-            while len(self.chosen) < most:
-                with self._ablated(self.chosen):
-                    candidates = self._candidates(MIN_GAIN * original if self.thrifty else -math.inf)
-                if step := self._first_allowed(candidates):
-                    self.chosen.append(step[0])
-                    advance(1)
-                    yield step
-                elif not candidates or (self.thrifty and len(self.tried) - len(self.chosen) >= MAX_REFUSED):
-                    return
+    with progress("Finding the guard's limit", len(path).bit_length()) as advance:
+        bisect_left(range(len(path)), True, key=is_refused)
+    return [(path[index], verdict.increase) for index, verdict in sorted(verdicts.items()) if verdict.allowed]
 
-    def _candidates(self, min_gain: float) -> list[Part]:
-        experiment, heads = self.experiment, all_parts(self.experiment.model.architecture, "head")
-        estimates = dict(zip(heads, promise(experiment, experiment.screened()).tolist(), strict=True))
-        leaders = sorted(estimates.keys() - self.tried, key=lambda part: (-estimates[part], part))[
-            : 2 * VERIFIED_EACH_ROUND
-        ]
-        shortlist = self._by_merit({part: estimates[part] for part in leaders})[:VERIFIED_EACH_ROUND]
-        levels = experiment.levels(experiment.exact([[part] for part in shortlist]))
-        gains = dict(zip(shortlist, (levels[0] - levels[1:]).tolist(), strict=True))
-        return self._by_merit({part: gain for part, gain in gains.items() if gain > min_gain})
 
-    def _by_merit(self, gains: dict[Part, float]) -> list[Part]:
-        limit = self.guard.max_perplexity_increase
-        if not (self.thrifty and limit):
-            return sorted(gains, key=lambda part: -gains[part])
-        if new := [part for part in gains if part not in self.damage]:
-            rises = loss_rises(
-                self.experiment.model, self.guard, [[part] for part in new], self.experiment.substitution
-            )
-            # Half the mean square estimates the KL divergence, with far less noise than the mean has.
-            self.damage |= zip(new, (rises.square().mean(-1) / 2).tolist(), strict=True)
-        return sorted(gains, key=lambda part: -gains[part] / (self.damage[part] + FIXED_CHARGE * limit))
-
-    def _first_allowed(self, candidates: Sequence[Part]) -> tuple[Head, float] | None:
-        for part in candidates:
-            self.tried.add(part)
-            head = Head(part.layer, part.head or 0)
-            with self._ablated([*self.chosen, head]):
-                verdict = self.guard.judge(self.experiment.model)
-            if verdict.allowed:
-                return head, verdict.increase
-        return None
-
-    def _ablated(self, heads: Sequence[Head]) -> Any:
-        return attached(self.experiment.model, ablation(self.experiment.model, heads, self.values))
+def _level(model: Model, bias: LanguageBias, changes: list[Affine]) -> float:
+    with attached(model, changes):
+        return float(bias.level(bias.scores(bias.table(model)), torch.ones(1, len(bias), dtype=torch.float64)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -27,11 +27,19 @@ if TYPE_CHECKING:
     from jaxtyping import Float
     from torch import Tensor
 
-# The lower layers build the attention sink. Small changes there can undo it for some texts, and bring no gain.
-SPARED_SHARE = 0.4
+# The lower layers build the attention sink, and large steps there can undo it for some texts. They join in only when
+# the edit settles, with smaller steps. These are the shares of the layers that are spared.
+SPARED_AT_FIRST, SPARED_IN_SETTLING = 0.4, 0.1
 # So much of the probability on the answer tokens may be lost before it counts.
 MASS_SLACK = 0.005
-SETTLING_RATE = 1 / 3
+SETTLING_RATE = 4 / 9
+
+
+class _Phase(NamedTuple):
+    epochs: int
+    rate: float
+    spared: float
+    seed: int
 
 
 class Consistency(Method):
@@ -43,13 +51,13 @@ class Consistency(Method):
     epochs: PositiveInt = 2
     """Passes over the questions with the unedited model's ensemble as the teacher."""
     settling_epochs: NonNegativeInt = 1
-    """Further passes, at a third of the rate, with the edited model's own ensemble as the teacher."""
+    """Further passes, at a lower rate, with the edited model's own ensemble as the teacher."""
     questions_per_step: PositiveInt = 8
     learning_rate: PositiveFloat = 0.03
     temperature: PositiveFloat = 0.3
     """Below 1, the teacher is surer than the cyclic ensemble that it is made from."""
     first_layer: NonNegativeInt | None = None
-    """The lowest layer that is edited. By default the lower 40% are left alone."""
+    """The lowest layer that is edited. By default it is 40% of the way up at first, and 10% in settling."""
 
     def check(self, model: Outline, bias: OptionOrder) -> None:
         model.architecture.check_layer(self.first_layer or 0)
@@ -64,13 +72,15 @@ class Consistency(Method):
             lost_mass = least_mass[indices, : table.shape[1]].to(table.device) - _log_mass(table)
             return _misses(table, teacher[indices]) + figures.over_orders(lost_mass.relu(), table)
 
-        taught = self._train(model, questions, loss, guard, self.epochs, self.learning_rate, seed)
-        changes = self.settle(model, questions, taught, teacher, guard, seed) if self.settling_epochs else taught
+        taught = self._train(
+            model, questions, loss, guard, _Phase(self.epochs, self.learning_rate, SPARED_AT_FIRST, seed)
+        )
+        changes = self._settle(model, questions, taught, teacher, guard, seed) if self.settling_epochs else taught
         first, used = model.architecture.n_layers - len(changes), counted(len(questions), "question")
         summary = f"Rescaled the channels of the heads from layer {first} up, on {used} without labels."
         return within_guard(model, Fitted(changes, summary), guard)
 
-    def settle(
+    def _settle(
         self, model: Model, questions: OptionOrder, taught: list[Affine], teacher: Tensor, guard: Guard, seed: int
     ) -> list[Affine]:
         """Where the model cannot learn the teacher's answer, it wavers. Now its own current ensemble teaches it."""
@@ -82,12 +92,10 @@ class Consistency(Method):
             return _misses(table, torch.where(anchored[indices, None], teacher[indices, : own.shape[1]], own))
 
         with attached(model, taught):
-            rate = SETTLING_RATE * self.learning_rate
-            settled = self._train(model, questions, loss, guard, self.settling_epochs, rate, seed + 1)
-        return [
-            replace(first, gain=first.gain.to(second.gain) * second.gain)
-            for first, second in zip(taught, settled, strict=True)
-        ]
+            phase = _Phase(self.settling_epochs, SETTLING_RATE * self.learning_rate, SPARED_IN_SETTLING, seed + 1)
+            settled = self._train(model, questions, loss, guard, phase)
+        earlier = {change.point: change.gain for change in taught}
+        return [replace(change, gain=earlier.get(change.point, 1) * change.gain) for change in settled]
 
     def _train(
         self,
@@ -95,11 +103,9 @@ class Consistency(Method):
         questions: OptionOrder,
         loss: Callable[[Tensor, list[int]], Tensor],
         guard: Guard,
-        epochs: int,
-        rate: float,
-        seed: int,
+        phase: _Phase,
     ) -> list[Affine]:
-        first = int(SPARED_SHARE * model.architecture.n_layers) if self.first_layer is None else self.first_layer
+        first = int(phase.spared * model.architecture.n_layers) if self.first_layer is None else self.first_layer
         points, (_, heads, size) = model.architecture.points(Z)[first:], model.head_shape
         per_head, per_channel = (
             torch.zeros(len(points), heads, width, device=model.device, requires_grad=True) for width in (1, size)
@@ -117,9 +123,9 @@ class Consistency(Method):
                 Drift(model, guard),
                 count=len(questions),
                 per_step=self.questions_per_step,
-                epochs=epochs,
-                learning_rate=rate,
-                seed=seed,
+                epochs=phase.epochs,
+                learning_rate=phase.rate,
+                seed=phase.seed,
             )
         gains = 1 + per_head.detach() + per_channel.detach()
         return [Affine(name, gain, torch.zeros_like(gain)) for name, gain in zip(points, gains, strict=True)]

@@ -60,7 +60,7 @@ def label(text: str) -> str:
 
 
 def curve_chart(curve: dict[str, Any], meaning: str) -> Chart:
-    names = ["unedited", *(f"+{head}" for head in curve["heads"])]
+    names = ["unedited", *curve["labels"]]
     sizes = [14 if size == curve.get("chosen") else 7 for size in range(len(names))]
     line = go.Scatter(
         x=curve["costs"],
@@ -76,7 +76,9 @@ def curve_chart(curve: dict[str, Any], meaning: str) -> Chart:
     figure = canvas("change in perplexity", label(meaning), line, height=420).update_layout(margin_r=60)
     if curve["limit"] is not None:
         figure.add_vline(curve["limit"], line_dash="dot", line_color="#b3261e", annotation_text="guard")
-    caption = "Each point removes one more head." + (" The large one was chosen." if "chosen" in curve else "")
+    caption = "Each point removes more than the one before." + (
+        " The large one was chosen." if "chosen" in curve else ""
+    )
     return Chart("Bias against damage", caption, figure.update_xaxes(tickformat="+.1%"))
 
 

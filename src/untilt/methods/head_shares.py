@@ -1,0 +1,62 @@
+"""Ablates many heads part of the way. The bias falls in step with a head's share, and the damage with its square."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from untilt.deferred import torch
+from untilt.locators.effects import Experiment, loss_rises
+from untilt.locators.parts import all_parts
+from untilt.locators.scan import VERIFIED, promise
+from untilt.model.heads import Head
+from untilt.verify.guard import Guard
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+# The share of the bias that one nat of damage is worth, from dear to cheap.
+PRICES = tuple(2 ** (9 - step / 6) for step in range(63))
+# A head must earn this share of the bias for each whole share of itself, which keeps the set small.
+MIN_YIELD = 0.01
+MIN_SHARE = 0.05
+STEPS = 300
+
+
+def share_path(experiment: Experiment, guard: Guard) -> list[dict[Head, float]]:
+    """The best shares of the leading heads at each price of damage, from the gentlest edit to the strongest."""
+    heads = all_parts(experiment.model.architecture, "head")
+    order = promise(experiment, experiment.screened("Screening heads")).argsort(descending=True, stable=True)
+    sets = [[heads[index]] for index in order[:VERIFIED].tolist()]
+    scores = experiment.exact(sets, "Ablating the leaders").double()
+    rises = loss_rises(experiment.model, guard, sets, experiment.substitution, label="Weighing what each costs")
+    shares = _cheapest(experiment, scores, rises.double())
+    names = [Head(part.layer, part.head or 0) for [part] in sets]
+    path = (
+        {head: round(share, 2) for head, share in zip(names, row, strict=True) if share >= MIN_SHARE}
+        for row in shares.tolist()
+    )
+    return list({tuple(chosen.items()): chosen for chosen in path if chosen}.values())
+
+
+def _cheapest(
+    experiment: Experiment, scores: Float[Tensor, "example 1+head"], rises: Float[Tensor, "head token"]
+) -> Float[Tensor, "price head"]:
+    """Heads' effects add up example by example and token by token, so those that do one job are not counted twice."""
+    clean, effects = scores[:, :1], scores[:, 1:] - scores[:, :1]
+    original = experiment.levels(clean).clamp(min=1e-12)
+    # Half the mean square of the rises estimates the KL divergence.
+    damage = rises @ rises.T / (2 * rises.shape[1])
+    prices = torch.tensor(PRICES, dtype=torch.float64)
+    shares = torch.zeros(len(prices), len(rises), dtype=torch.float64, requires_grad=True)
+    optimiser = torch.optim.Adam([shares], lr=0.03)
+    rate = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, STEPS)
+    for _ in range(STEPS):
+        with torch.enable_grad():
+            left = experiment.levels(clean + effects @ shares.T) / original
+            costs = prices * ((shares @ damage) * shares).sum(-1) + MIN_YIELD * shares.sum(-1)
+            [shares.grad] = torch.autograd.grad((left + costs).sum(), shares)
+        optimiser.step()
+        rate.step()
+        shares.clamp_(0, 1)
+    return shares.detach()
