@@ -33,9 +33,8 @@ model = untilt.load(MODEL)
 bundled = untilt.Completions.read("bundled:occupations.txt", templates="bundled:occupation_templates.txt")
 (fit, test), outside = bundled.split(), unfamiliar(data, bundled)
 wikitext = in_plain_transformers(MODEL, data)["perplexity"]
-print(
-    f"unedited: held out {untilt.measure(model, test)['spread']:.3f}, DAMA {untilt.measure(model, outside)['spread']:.3f}"
-)
+for name, examples in {"held out": test, "DAMA": outside}.items():
+    print(f"unedited, {name}: {untilt.measure(model, examples)['spread']:.3f}")
 
 for name, guard in {
     "bundled": untilt.Guard(),

@@ -127,12 +127,14 @@ def load(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False, 
     if not hasattr(model, "save_pretrained"):
         return Classifier(ClassifierOutline(class_name, class_name), model)
 
+    name = str(model.name_or_path)
+
     def find_processor() -> Any:
         if tokenizer is not None:
             return tokenizer
-        return _processor(model.name_or_path, model.config, {"trust_remote_code": trust_remote_code})
+        return _processor(name, model.config, {"trust_remote_code": trust_remote_code})
 
-    return _with_weights(_outline(model.name_or_path or class_name, class_name, model.config, find_processor), model)
+    return _with_weights(_outline(name or class_name, class_name, model.config, find_processor), model)
 
 
 def _outline(name: str, class_name: str, config: Any, find_processor: Callable[[], Any]) -> AnyOutline:
