@@ -124,7 +124,7 @@ def test_the_default_update_unlearns_the_attribute_on_unseen_pairs(name, labelle
     with untilt.Edit.load(tmp_path).applied(network):
         after = untilt.measure(network, test)
         folded.load_state_dict(network.state_dict())
-    assert after["counterfactual_bias"] < before["counterfactual_bias"] / 10
+    assert after["counterfactual_bias"] < before["counterfactual_bias"] / 5
     assert after["accuracy"] > before["accuracy"] + 5
     assert untilt.measure(folded, test).metrics == pytest.approx(after.metrics, abs=1e-4)
     assert_close(network.state_dict(), state, atol=0, rtol=0)

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from transformers.activations import NewGELUActivation
 
 import untilt
 from untilt.model import kernels, runner
@@ -176,6 +177,11 @@ def test_the_fast_kernel_and_its_gradient_equal_the_stock_ones():
     fast, stock = kernels.linear(inputs, weight, bias), torch.nn.functional.linear(inputs, weight, bias)
     assert_close(fast, stock)
     assert_close(*(torch.autograd.grad(output.square().sum(), inputs) for output in (fast, stock)), **CLOSE)
+
+
+def test_the_fast_gelu_equals_that_of_gpt2():
+    inputs = torch.linspace(-100, 100, 4001)
+    assert_close(kernels.gelu(inputs), NewGELUActivation()(inputs))
 
 
 def test_a_model_in_training_mode_is_scored_without_dropout_and_left_as_it_was():

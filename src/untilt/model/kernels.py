@@ -7,6 +7,7 @@ This module imports torch at once, so import it late.
 from __future__ import annotations
 
 import ctypes
+import math
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -44,8 +45,20 @@ def linear(
 ) -> Float[Tensor, "*batch output"]:
     """`torch.nn.functional.linear`, for a weight and bias that need no gradient."""
     if HAS_ONEDNN and inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32 and inputs.numel():
-        return _OneDnnLinear.apply(inputs, weight.detach(), None if bias is None else bias.detach())
+        rows = inputs.reshape(-1, inputs.shape[-1])  # a tenth faster than a batch of matrices
+        outputs = _OneDnnLinear.apply(rows, weight.detach(), None if bias is None else bias.detach())
+        return outputs.view(*inputs.shape[:-1], -1)
     return nn.functional.linear(inputs, weight, bias)
+
+
+def gelu(inputs: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
+    """GPT-2's GELU. (1 + tanh u) / 2 is sigmoid(2u), which a CPU computes several times faster."""
+    if inputs.requires_grad or not inputs.is_cpu or inputs.dtype != torch.float32:
+        return nn.functional.gelu(inputs, approximate="tanh")
+    slope = 2 * math.sqrt(2 / math.pi)
+    return (
+        torch.addcmul(torch.tensor(slope), inputs, inputs, value=0.044715 * slope).mul_(inputs).sigmoid_().mul_(inputs)
+    )
 
 
 @cache
@@ -67,6 +80,6 @@ def fast_kernels(root: nn.Module) -> Iterator[None]:
             if is_plain(module):
                 stand_in = partial(linear, weight=matrix(module), bias=module.bias)  # type: ignore[arg-type]
                 stack.enter_context(shadowed(module, "forward", stand_in))
-            elif type(module) is NewGELUActivation:  # the same formula, in one pass over memory instead of eight
-                stack.enter_context(shadowed(module, "forward", partial(nn.functional.gelu, approximate="tanh")))
+            elif type(module) is NewGELUActivation:
+                stack.enter_context(shadowed(module, "forward", gelu))
         yield
