@@ -86,12 +86,12 @@ def _suggest(recipe: Recipe) -> tuple[Recipe, str]:
     bias = recipe.bias if recipe.bias.fit else recipe.bias.model_copy(update={"fit": recipe.bias.test, "test": None})
     method: Method
     if bias.bias_class is OptionOrder:
-        method, reason = Consistency(), "Try `consistency`, which rescales the heads instead of removing some."
+        method, reason = Consistency(), "Try the method consistency, which rescales the heads instead of removing some."
     elif bias.bias_class is Counterfactual:
-        method, reason = Influence(), "Try `influence`, which unlearns the attribute from the pairs."
+        method, reason = Influence(), "Try the method influence, which unlearns the attribute from the pairs."
     else:
         method = AblateHeads(replacement=recipe.locate.replacement)
-        reason = "Try `ablate_heads`, which starts from these leaders and grows the best set that the guard allows."
+        reason = "Try the method ablate_heads, which removes as much of the leaders as the guard allows."
     if recipe.bias.fit is None:
         reason += " It will split the examples that were looked at here, so give it a `test` set to be strict."
     return recipe.model_copy(update={"bias": bias, "edits": [method]}), reason

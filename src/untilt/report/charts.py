@@ -11,6 +11,8 @@ from plotly import graph_objects as go
 from untilt.report.wording import Report, Table
 
 BEFORE, AFTER = "#9aa5b1", "#1565c0"
+# One ruinous head would squeeze all the useful points against the axis.
+LIMITS_IN_VIEW = 5
 
 
 class Chart(NamedTuple):
@@ -75,10 +77,20 @@ def curve_chart(curve: dict[str, Any], meaning: str) -> Chart:
     )
     figure = canvas("change in perplexity", label(meaning), line, height=420).update_layout(margin_r=60)
     if curve["limit"] is not None:
-        figure.add_vline(curve["limit"], line_dash="dot", line_color="#b3261e", annotation_text="guard")
+        figure.add_vline(
+            curve["limit"],
+            line_dash="dot",
+            line_color="#b3261e",
+            annotation_text="guard",
+            annotation_position="bottom left",
+        )
+    if far := bool(curve["limit"]) and max(curve["costs"]) > LIMITS_IN_VIEW * curve["limit"]:
+        figure.update_xaxes(range=[min(curve["costs"]) - curve["limit"] / 4, LIMITS_IN_VIEW * curve["limit"]])
+        figure.update_traces(cliponaxis=True)
     caption = "Each point removes more than the one before." + (
         " The large one was chosen." if "chosen" in curve else ""
     )
+    caption += " Some lie off to the right: zoom out to see them." * far
     return Chart("Bias against damage", caption, figure.update_xaxes(tickformat="+.1%"))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from untilt.report.wording import Report, Table, counted
 
 LEADERS = 10
+RUINOUS = 0.5
 REPLACEMENTS = {"mean": "mean ablation", "zero": "zero ablation", "patch": "patching"}
 SITE_NAMES = {"residual": "residual stream", "mlp": "MLP", "attention": "attention"}
 
@@ -49,6 +50,8 @@ def _about_parts(report: Report) -> Iterator[str]:
             yield f"Head {first} carries the most: without it, {removed} of the bias goes.{then}"
     if report["mlps"] and (mlp := report["mlps"][0])["low"] > 0:
         yield f"Among the MLPs, that of layer {mlp['layer']} carries the most ({share(report, mlp['effect'])})."
+        if (mlp["cost"] or 0) > RUINOUS:
+            yield f"But without it perplexity rises {mlp['cost']:.0%}, so that may only mean that the model breaks."
     if curve := report.get("curve"):
         points = enumerate(zip(curve["levels"], curve["costs"], strict=True))
         level, size, cost = min(
