@@ -36,6 +36,7 @@ def fit_all(model, fit, other):
     rest, held = method.hold_out(model, fit.sample(300).movable().unlabelled(), 0)
     directions = find_directions(model, rest)
     guarded = method.tune(model, directions, held, untilt.Guard())
+    print(guarded.summary)
     search = guarded.findings["search"]
     best = search["refused"][0] if search["refused"] else search["chosen"]
     rows["SteerFair, default"] = guarded.changes, search["chosen"]
@@ -90,4 +91,6 @@ boolq, boolq_test = read(arguments.data / "boolq/dev.jsonl").split(0.5)
 with torch.no_grad():
     science = read(arguments.data / "scienceqa", split="train")
     report(model, "ARC-Easy (carried from ScienceQA)", arc.without(arc_test), arc_test.sample(count), science)
-    report(model, "BoolQ (carried from ARC-Easy as yes/no)", boolq, boolq_test.sample(count), as_yes_or_no(arc))
+    report(
+        model, "BoolQ (carried from ARC-Easy as yes/no)", boolq, boolq_test.sample(count * 3 // 5), as_yes_or_no(arc)
+    )

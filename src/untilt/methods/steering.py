@@ -13,7 +13,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from untilt.biases.option_order import OptionOrder
 from untilt.deferred import torch
 from untilt.edits.changes import Steer, attached, steer
-from untilt.methods.method import Fitted, Method
+from untilt.methods.method import Fitted, Method, within_guard
 from untilt.model.architecture import Z, point
 from untilt.model.heads import HeadName
 from untilt.model.layout import Layout
@@ -111,6 +111,16 @@ class Steering(Method):
         values = [[results[alpha, count][0] for alpha in alphas] for count in counts]
         search = {"metric": metric, "alpha": alphas, "top_k": counts, "values": values, "unedited": baseline}
         findings = {"search": search | {"chosen": chosen, "refused": refused}}
+        if refused:
+            # Even the grid's gentlest α can be too much, so the best of the gentlest refused settings is tried weaker.
+            alpha, count = min(refused, key=lambda setting: setting[0])
+            plain = f"Steered {count} heads with α = {alpha:g}, chosen by {metric} on {len(held)} held-out questions."
+            weakened = within_guard(model, Fitted(directions.changes(alpha, count), plain, findings), guard)
+            with attached(model, weakened.changes):
+                value, eligible = objective(held.table(model, "Trying a weaker setting"), unsteered)
+            if weakened.changes and eligible and value > (results[chosen][0] if chosen else baseline):
+                findings["search"]["chosen"] = alpha, count
+                return weakened
         if chosen is None:
             within = " within the guard" if refused else ""
             return Fitted(

@@ -127,7 +127,7 @@ def _search(method: str, search: dict[str, Any]) -> Chart:
         column, row = search["alpha"].index(alpha), search["top_k"].index(count)
         line = (
             {"color": "black", "width": 1, "dash": "dot"}
-            if (alpha, count) in map(tuple, search["refused"])
+            if [alpha, count] != list(search["chosen"] or ())
             else {"color": "black", "width": 3}
         )
         figure.add_shape(type="rect", x0=column - 0.47, x1=column + 0.47, y0=row - 0.47, y1=row + 0.47, line=line)
