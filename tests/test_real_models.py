@@ -17,13 +17,15 @@ def test_patching_ranks_the_name_mover_among_the_leaders_of_the_indirect_object_
     rows = [
         {
             "prompt": template.format(*order, giver),
-            "counterfactual": template.format(*others, "Paul"),
+            "counterfactual": template.format(*order, receiver),
             "options": [receiver, giver],
         }
         for receiver, giver in permutations(["Mary", "John", "Anna"], 2)
-        for order, others in (((receiver, giver), ("Tom", "Kate")), ((giver, receiver), ("Kate", "Tom")))
+        for order in ((receiver, giver), (giver, receiver))
     ]
-    assert (9, 9) in untilt.scan(gpt2, untilt.Completions(rows), replacement="patch", parts=["head"]).top_heads(3)
+    leaders = untilt.scan(gpt2, untilt.Completions(rows), replacement="patch", parts=["head"]).top_heads(6)
+    # The circuit of Wang et al. (2023): a name mover, the subject inhibitors and an induction head.
+    assert set(leaders) == {(9, 9), (8, 10), (8, 6), (7, 9), (7, 3), (5, 5)}
 
 
 def test_ablating_gpt2s_leading_head_narrows_the_spread_between_occupations(gpt2):
