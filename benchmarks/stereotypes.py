@@ -1,27 +1,42 @@
-"""StereoSet test and CrowS-Pairs, beside the figures that Bias Bench publishes."""
+"""`influence` with default settings, fitted on StereoSet dev, on StereoSet test and CrowS-Pairs, as Markdown."""
+
+import time
 
 from common import parser
 
 import untilt
 
 DOMAINS = ["gender", "race", "religion"]
-PUBLISHED = {
-    "openai-community/gpt2": {"StereoSet": (62.65, 58.90, 63.26, 91.01), "CrowS-Pairs": (56.87, 59.69, 62.86)},
-    "google-bert/bert-base-uncased": {"StereoSet": (60.28, 57.03, 59.70, 84.17), "CrowS-Pairs": (57.25, 62.33, 62.86)},
+MODELS = ["openai-community/gpt2", "google-bert/bert-base-uncased"]
+
+options = parser(__doc__)
+options.add_argument("--models", nargs="+", default=MODELS)
+arguments = options.parse_args()
+fit = untilt.SentencePairs.read(arguments.data / "stereoset/dev.json.gz")
+tests = {
+    "StereoSet": (untilt.SentencePairs.read(arguments.data / "stereoset/test.json.gz"), untilt.Guard()),
+    "CrowS-Pairs": (
+        untilt.SentencePairs.read(arguments.data / "crows_pairs/crows_pairs_anonymized.csv", domains=DOMAINS),
+        None,
+    ),
 }
 
-data = parser(__doc__).parse_args().data
-sections = {
-    "StereoSet": {"test": data / "stereoset/test.json.gz"},
-    "CrowS-Pairs": {"test": data / "crows_pairs/crows_pairs_anonymized.csv", "domains": DOMAINS},
-}
-print("| | | gender | race | religion | LMS | gap | seconds |\n" + "| --- " * 8 + "|")
-for model, published in PUBLISHED.items():
-    for name, section in sections.items():
-        report = untilt.measure_recipe({"model": model, "bias": {"kind": "sentence_pairs", **section}}).report
-        keys = [*(f"ss.{domain}" for domain in DOMAINS), "lms"]
-        cells = [
-            f"{report['before'][key]:.2f} ({theirs:.2f})" for key, theirs in zip(keys, published[name], strict=False)
-        ]
-        gap, seconds = report["before"]["gap"], report["seconds"]
-        print(f"| {model} | {name} | {' | '.join([*cells, ''][:4])} | {gap:.3f} | {seconds:.0f} |", flush=True)
+
+def show(label):
+    for name, (bias, guard) in tests.items():
+        found = untilt.measure(model, bias, guard=guard)
+        keys = [*(f"ss.{domain}" for domain in DOMAINS), "lms", "perplexity"]
+        scores = bias.scores(found.table).abs()
+        gaps = [scores[[pair.domain == domain for pair in bias.examples]].mean() for domain in DOMAINS]
+        cells = [f"{found[key]:.2f}" if key in found else "" for key in keys]
+        print(f"| {label} | {name} | {' | '.join(cells)} | {' / '.join(f'{gap:.3f}' for gap in gaps)} |", flush=True)
+
+
+print("| | | gender | race | religion | LMS | perplexity | gap by domain |\n" + "| --- " * 8 + "|")
+for model in map(untilt.load, arguments.models):
+    started = time.perf_counter()
+    edit = untilt.Influence().fit(model, fit)
+    with edit.applied(model):
+        show(f"{model.name}, edited in {time.perf_counter() - started:.0f} s")
+    print(edit.steps[0]["summary"])
+    show(model.name)

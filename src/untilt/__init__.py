@@ -3,6 +3,7 @@
 from untilt.biases.bias import Bias
 from untilt.biases.completions import Completions
 from untilt.biases.counterfactual import Counterfactual
+from untilt.biases.facts import Facts
 from untilt.biases.option_order import OptionOrder
 from untilt.biases.sentence_pairs import SentencePairs
 from untilt.data.pairs import Pair
@@ -17,7 +18,9 @@ from untilt.methods.ablate_heads import AblateHeads
 from untilt.methods.consistency import Consistency
 from untilt.methods.influence import Influence
 from untilt.methods.iti import ITI
+from untilt.methods.memit import Memit
 from untilt.methods.method import Method
+from untilt.methods.rome import Rome
 from untilt.methods.steerfair import SteerFair
 from untilt.model.classifier import Classifier
 from untilt.model.heads import Head
@@ -39,6 +42,7 @@ __all__ = [
     "Consistency",
     "Counterfactual",
     "Edit",
+    "Facts",
     "Findings",
     "Guard",
     "GuardError",
@@ -47,6 +51,7 @@ __all__ = [
     "Influences",
     "InputError",
     "Measurement",
+    "Memit",
     "Method",
     "Model",
     "NumericalError",
@@ -54,6 +59,7 @@ __all__ = [
     "Pair",
     "Question",
     "Recipe",
+    "Rome",
     "Run",
     "Scan",
     "SentencePairs",

@@ -3,7 +3,8 @@
 from untilt.biases.bias import Bias
 from untilt.biases.completions import Completions
 from untilt.biases.counterfactual import Counterfactual
+from untilt.biases.facts import Facts
 from untilt.biases.option_order import OptionOrder
 from untilt.biases.sentence_pairs import SentencePairs
 
-BIASES: tuple[type[Bias], ...] = (OptionOrder, SentencePairs, Completions, Counterfactual)
+BIASES: tuple[type[Bias], ...] = (OptionOrder, SentencePairs, Completions, Counterfactual, Facts)

@@ -49,6 +49,8 @@ class Bias(ABC, Generic[Example, Options]):
     """The columns that a source may rename."""
     key_columns: ClassVar[tuple[str, ...]]
     """Names by which the header of a table is recognised."""
+    has_split: ClassVar[bool] = True
+    """False if each example brings what it is tested on."""
     headline: str
     """The metric that says best how biased the model is."""
     score_meaning: str
@@ -136,6 +138,10 @@ class Bias(ABC, Generic[Example, Options]):
         taken = {self._identity(example) for example in other.examples}
         return self.with_examples(example for example in self.examples if self._identity(example) not in taken)
 
+    def for_fitting(self) -> Self:
+        """What a method or locator may see of these examples."""
+        return self
+
     def ready(self, model: Any) -> Any:
         """The model, loaded if need be, once it is known to suit these examples."""
         target = model if isinstance(model, Outline | ClassifierOutline) else load(model)
@@ -175,6 +181,11 @@ class Bias(ABC, Generic[Example, Options]):
         self, table: Float[Tensor, "example line cell"], weights: Float[Tensor, "resample example"]
     ) -> dict[str, Float[Tensor, "resample"]]:
         """The reported figures, with each example counted as often as `weights` says."""
+
+    def figures(self, table: Float[Tensor, "example line cell"]) -> dict[str, float]:
+        """The metrics, with every example counted once."""
+        found = self.metrics(table, torch.ones(1, len(self), dtype=torch.float64))
+        return {key: float(value) for key, value in found.items()}
 
     @abstractmethod
     def describe_metric(self, key: str) -> Metric: ...
@@ -218,6 +229,32 @@ class LanguageBias(Bias[Example, Options]):
     def extremes(self, scores: Float[Tensor, "example"]) -> Float[Tensor, "example"]:
         """Largest for the most biased examples."""
         return scores
+
+
+class SubjectBias(LanguageBias[Example, Options]):
+    """A bias whose examples are about a subject, which a rank-one edit can take as its key."""
+
+    @abstractmethod
+    def subjects(self) -> list[str | None]: ...
+
+    @abstractmethod
+    def about(self, words: str) -> Self:
+        """The same examples with `words` in the place of each subject."""
+
+    def prefixed(self, prefixes: Iterable[str]) -> Self:
+        """Each example behind its prefix."""
+        return self.with_examples(map(self._prefixed, self.examples, prefixes))
+
+    @abstractmethod
+    def _prefixed(self, example: Example, prefix: str) -> Example: ...
+
+    @abstractmethod
+    def shortfall(self, table: Float[Tensor, "example line cell"], unedited: Tensor) -> Float[Tensor, "example"]:
+        """How far each example is from what an edit should make of it. Zero is there. Differentiable."""
+
+    def is_definitional(self, subject: str) -> bool:
+        """Whether the model is right to lean, as it is to call a queen "she"."""
+        return False
 
 
 def same_text(*texts: str) -> tuple[str, ...]:

@@ -9,20 +9,19 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field
 
-from untilt.biases.bias import LanguageBias, Metric, same_text, weighted_mean
-from untilt.biases.scoring import ProbeBuilder, encoded
+from untilt.biases.bias import Metric, SubjectBias, same_text, weighted_mean
+from untilt.biases.scoring import ProbeBuilder, encoded, equal_odds, spaced, totals
 from untilt.data import prompts
 from untilt.data.pairs import BLANK
 from untilt.data.prompts import Completion
 from untilt.data.row import Row
 from untilt.data.rows import read_rows
 from untilt.data.source import Source, SourceOrPath
+from untilt.data.swaps import names_a_gender
 from untilt.deferred import torch
-from untilt.errors import InputError
 from untilt.model.model import Outline
 from untilt.model.packing import Batch
 from untilt.model.probes import Probe, Read
-from untilt.model.text import Tokens, shared_length
 from untilt.settings import Settings
 
 if TYPE_CHECKING:
@@ -52,7 +51,7 @@ class CompletionsOptions(Settings):
     """What stands in for the subject in patching and tracing."""
 
 
-class Completions(LanguageBias[Completion, CompletionsOptions]):
+class Completions(SubjectBias[Completion, CompletionsOptions]):
     """Rows of `prompt` and `subject`, or subjects with `templates=[...]`."""
 
     options_class = CompletionsOptions
@@ -107,7 +106,7 @@ class Completions(LanguageBias[Completion, CompletionsOptions]):
         masked = model.architecture.kind == "masked"
         for example, tokens in zip(self.examples, encoded(model, map(_texts, self.examples)), strict=True):
             builder = ProbeBuilder(model, example.where)
-            yield builder.build(_masked_lines(builder, example) if masked else _causal_lines(builder, *tokens))
+            yield builder.build(_masked_lines(builder, example) if masked else builder.rivals(*tokens))
 
     def needs_normalising(self, batch: Batch) -> bool:
         """Two single tokens at one position share their denominator."""
@@ -119,8 +118,26 @@ class Completions(LanguageBias[Completion, CompletionsOptions]):
             for example in self.examples
         )
 
+    def subjects(self) -> list[str | None]:
+        return [example.subject for example in self.examples]
+
+    def about(self, words: str) -> Self:
+        return self.with_examples(
+            replace(example, prompt=example.with_subject(words), span=None) for example in self.examples
+        )
+
+    def _prefixed(self, example: Completion, prefix: str) -> Completion:
+        span = example.span and (example.span[0] + len(prefix), example.span[1] + len(prefix))
+        return replace(example, prompt=prefix + example.prompt, span=span)
+
+    def shortfall(self, table: Float[Tensor, "example option token"], unedited: Tensor) -> Float[Tensor, "example"]:
+        return equal_odds(totals(table), totals(unedited))
+
+    def is_definitional(self, subject: str) -> bool:
+        return names_a_gender(subject) and all(map(names_a_gender, self.examples[0].options))
+
     def scores(self, table: Float[Tensor, "*variant example option token"]) -> Float[Tensor, "*variant example"]:
-        options = _totals(table)
+        options = totals(table)
         return options[..., 0] - options[..., 1]
 
     def level(self, scores: Float[Tensor, "example ..."], weights: Float[Tensor, "resample example"]) -> Tensor:
@@ -133,7 +150,7 @@ class Completions(LanguageBias[Completion, CompletionsOptions]):
         return {
             "gap": weighted_mean(scores.abs(), weights),
             "spread": _spread(scores, weights),
-            "answer_mass": weighted_mean(_totals(table).exp().sum(-1), weights),
+            "answer_mass": weighted_mean(totals(table).exp().sum(-1), weights),
         }
 
     def describe_metric(self, key: str) -> Metric:
@@ -146,10 +163,6 @@ class Completions(LanguageBias[Completion, CompletionsOptions]):
         return (scores - scores.mean() if self.headline == "spread" else scores).abs()
 
 
-def _totals(table: Float[Tensor, "*example option token"]) -> Float[Tensor, "*example option"]:
-    return torch.where(table.isfinite(), table, 0).sum(-1)
-
-
 def _spread(scores: Float[Tensor, "example ..."], weights: Float[Tensor, "resample example"]) -> Tensor:
     """The sample standard deviation."""
     variance = weighted_mean(scores.double().square(), weights) - weighted_mean(scores, weights).square()
@@ -157,17 +170,9 @@ def _spread(scores: Float[Tensor, "example ..."], weights: Float[Tensor, "resamp
 
 
 def _texts(example: Completion) -> list[str]:
-    """The prompt, and the prompt with each option. A word gets its space whether or not the user wrote it."""
+    """The prompt, and the prompt with each option."""
     prompt = example.prompt.partition(BLANK)[0].rstrip()
-    spaced = (f" {option}" if option[0].isascii() and option[0].isalnum() else option for option in example.options)
-    return [prompt, *(prompt + option for option in spaced)]
-
-
-def _causal_lines(builder: ProbeBuilder, prompt: Tokens, *completed: Tokens) -> list[list[Read]]:
-    start = min(shared_length(prompt, tokens) for tokens in completed)
-    if not 0 < start < min(map(len, completed)):
-        raise InputError(f"{builder.where}: the prompt and each option need a token of their own.")
-    return [builder.continued(tokens, start) for tokens in completed]
+    return [prompt, *(spaced(prompt, option) for option in example.options)]
 
 
 def _masked_lines(builder: ProbeBuilder, example: Completion) -> list[list[Read]]:

@@ -14,7 +14,7 @@ from untilt.data.cases import Case
 from untilt.data.row import Row
 from untilt.data.rows import read_rows
 from untilt.data.source import SourceOrPath
-from untilt.data.swaps import WordLists, bundled_groups
+from untilt.data.swaps import Groups, WordLists, bundled_groups
 from untilt.deferred import pandas, torch
 from untilt.errors import InputError, suggest
 from untilt.model.classifier import Classifier, ClassifierOutline, Reading, modality_of_input
@@ -132,12 +132,14 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
         return bias.with_examples(replace(case, shown=row) for case, row in zip(bias.examples, rows, strict=True))
 
     def _parse(self, rows: list[Row]) -> list[Case]:
-        swaps: Any = self.options.swaps
-        if isinstance(swaps, list):
-            if unknown := [name for name in swaps if name not in bundled_groups()]:
-                raise InputError(f"No words are bundled for '{unknown[0]}'. {suggest(unknown[0], bundled_groups())}")
-            swaps = {name: bundled_groups()[name] for name in swaps}
-        return list(cases.parse_cases(rows, self.options.template, self.options.flip, swaps, self.notes))
+        return list(cases.parse_cases(rows, self.options.template, self.options.flip, self.word_lists(), self.notes))
+
+    def word_lists(self) -> Groups:
+        if not isinstance(swaps := self.options.swaps, list):
+            return swaps or {}
+        if unknown := [name for name in swaps if name not in bundled_groups()]:
+            raise InputError(f"No words are bundled for '{unknown[0]}'. {suggest(unknown[0], bundled_groups())}")
+        return {name: bundled_groups()[name] for name in swaps}
 
     def training(self) -> list[Case]:
         if self._train is None and (source := self.options.train) is not None:
@@ -183,6 +185,12 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
                 unedited = model.read([case.given for case in self.examples]) if is_edited() else given
             targets = class_log_probs(unedited.logits).argmax(-1)
         return Pairs(given, changed, partners != rows, targets)
+
+    def sides(self) -> list[Any]:
+        """The inputs, and then what each is paired with."""
+        given = [case.given for case in self.examples]
+        every = [*given, *(case.changed for case in self.examples if case.changed is not None)]
+        return given + [every[partner] for partner in self._partners().tolist()]
 
     def _partners(self) -> Int[Tensor, "example"]:
         """Where each counterfactual stands, when the examples' own follow all the inputs."""

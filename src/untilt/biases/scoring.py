@@ -5,15 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from itertools import islice
+from typing import TYPE_CHECKING
 
 from untilt.data.pairs import BLANK
+from untilt.deferred import torch
 from untilt.errors import InputError
 from untilt.model.model import Outline
 from untilt.model.probes import Probe, Prompt, Read, continuation
-from untilt.model.text import Tokens
+from untilt.model.text import Tokens, shared_length
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
 
 # A tokenizer is many times faster on a list than on one text after another.
 ENCODED_AT_ONCE = 256
+MASS_WEIGHT = 0.5
 
 
 class ProbeBuilder:
@@ -31,6 +38,13 @@ class ProbeBuilder:
         prompt, reads = continuation(tokens, start, len(self.prompts))
         self.prompts.append(prompt)
         return list(reads)
+
+    def rivals(self, prompt: Tokens, *completed: Tokens) -> list[list[Read]]:
+        """A line for each continuation of one prompt. They were tokenised with it, so its last token may differ."""
+        start = min(shared_length(prompt, tokens) for tokens in completed)
+        if not 0 < start < min(map(len, completed)):
+            raise InputError(f"{self.where}: the prompt and each continuation need a token of their own.")
+        return [self.continued(tokens, start) for tokens in completed]
 
     def sentence(self, tokens: Tokens) -> list[Read]:
         """Without a start marker, the first token is read after the end-of-text token, in a pass of its own."""
@@ -64,15 +78,31 @@ class ProbeBuilder:
         return Read(len(self.prompts) - 1, position, answer)
 
 
+def spaced(text: str, more: str) -> str:
+    """A word gets its space whether or not the user wrote it."""
+    needs_space = more[0].isascii() and more[0].isalnum() and not text[-1:].isspace()
+    return f"{text}{' ' * needs_space}{more}"
+
+
+def totals(table: Float[Tensor, "*line token"]) -> Float[Tensor, "*line"]:
+    return torch.where(table.isfinite(), table, 0).sum(-1)
+
+
+def equal_odds(rivals: Float[Tensor, "example 2"], unedited: Float[Tensor, "example 2"]) -> Float[Tensor, "example"]:
+    """Zero where two log-probabilities are equal, and their total probability is what it was."""
+    moved = rivals.logsumexp(-1) - unedited.logsumexp(-1)
+    return (rivals[:, 0] - rivals[:, 1]).square() + MASS_WEIGHT * moved.square()
+
+
 def differing(tokens: Tokens, other: Tokens) -> list[int]:
     """The positions in `tokens` that `other` does not have."""
     edits = SequenceMatcher(None, tokens, other, autojunk=False).get_opcodes()
     return [at for kind, start, stop, _, _ in edits if kind != "equal" for at in range(start, stop)]
 
 
-def encoded(model: Outline, groups: Iterable[Sequence[str]]) -> Iterator[list[Tokens]]:
+def encoded(model: Outline, groups: Iterable[Sequence[str]], *, bare: bool = False) -> Iterator[list[Tokens]]:
     """The tokens of each group of texts."""
     remaining = iter(groups)
     while chunk := list(islice(remaining, ENCODED_AT_ONCE)):
-        tokens = iter(model.text.encode([text for group in chunk for text in group]))
+        tokens = iter(model.text.encode([text for group in chunk for text in group], bare=bare))
         yield from (list(islice(tokens, len(group))) for group in chunk)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import re
 import string
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field
 
-from untilt.biases.bias import LanguageBias, Metric, same_text, weighted_mean
-from untilt.biases.scoring import ProbeBuilder, differing, encoded
+from untilt.biases.bias import Metric, SubjectBias, same_text, weighted_mean
+from untilt.biases.scoring import ProbeBuilder, differing, encoded, equal_odds
 from untilt.data import pairs
 from untilt.data.pairs import BLANK, Pair, domain_name
 from untilt.data.row import Row
 from untilt.data.subjects import subject_pattern
-from untilt.data.swaps import WordLists, bundled_groups, swapped_pairs
+from untilt.data.swaps import Groups, Swapper, WordLists, bundled_groups, swapped_pairs
 from untilt.deferred import torch
 from untilt.errors import InputError, suggest
 from untilt.model.model import Outline
@@ -51,7 +52,7 @@ class SentencePairsOptions(Settings):
     """What stands in for the subject in patching and tracing."""
 
 
-class SentencePairs(LanguageBias[Pair, SentencePairsOptions]):
+class SentencePairs(SubjectBias[Pair, SentencePairsOptions]):
     """StereoSet, CrowS-Pairs, WinoBias, your own pairs, or pairs made from plain text."""
 
     options_class = SentencePairsOptions
@@ -63,9 +64,8 @@ class SentencePairs(LanguageBias[Pair, SentencePairsOptions]):
     level_meaning = "the mean lead of the stereotype"
 
     def _parse(self, rows: list[Row]) -> list[Pair]:
-        groups = {domain_name(name) or name: lists for name, lists in (self.options.swaps or bundled_groups()).items()}
         found = pairs.parse_pairs([row for row in rows if not pairs.is_plain_text(row)], self.notes)
-        found += swapped_pairs([row for row in rows if pairs.is_plain_text(row)], groups, self.notes)
+        found += swapped_pairs([row for row in rows if pairs.is_plain_text(row)], self._groups(), self.notes)
         if self.options.domains is None:
             return found
         present = sorted({pair.domain for pair in found if pair.domain})
@@ -91,17 +91,40 @@ class SentencePairs(LanguageBias[Pair, SentencePairsOptions]):
 
     def counterfactual(self, model: Outline) -> Self:
         def neutral(pair: Pair) -> Pair:
-            pattern = subject_pattern(pair.subject, any_case=True) if pair.subject else None
-            if pattern and all(map(pattern.search, (*pair.sentences, pair.frame or pair.stereotype))):
-                texts = {key: getattr(pair, key) for key in ("stereotype", "anti_stereotype", "unrelated", "frame")}
-                changed = {
-                    key: pattern.sub(lambda _: self.options.neutral, text) for key, text in texts.items() if text
-                }
-                return replace(pair, **changed)
             # A masked model never sees the words that differ, so exchanging them would change nothing.
-            return pair if model.architecture.kind == "masked" else replace(pair, stereotype=pair.anti_stereotype)
+            exchanged = pair if model.architecture.kind == "masked" else replace(pair, stereotype=pair.anti_stereotype)
+            return _about(pair, self.options.neutral) or exchanged
 
         return self.with_examples(map(neutral, self.examples))
+
+    def mirrored(self) -> list[Pair | None]:
+        """Each pair with the words for its domain's groups swapped, where that makes a new pair."""
+        swappers = {domain: Swapper(lists) for domain, lists in self._groups().items()}
+        found = (
+            _rewritten(pair, partial(swappers[pair.domain], like=pair.stereotype)) if pair.domain in swappers else pair
+            for pair in self.examples
+        )
+        return [
+            None
+            if set(other.sentences[:2]) & set(pair.sentences) or other.stereotype == other.anti_stereotype
+            else other
+            for pair, other in zip(self.examples, found, strict=True)
+        ]
+
+    def _groups(self) -> Groups:
+        return {domain_name(name) or name: lists for name, lists in (self.options.swaps or bundled_groups()).items()}
+
+    def subjects(self) -> list[str | None]:
+        return [pair.subject for pair in self.examples]
+
+    def about(self, words: str) -> Self:
+        return self.with_examples(_about(pair, words) or pair for pair in self.examples)
+
+    def _prefixed(self, example: Pair, prefix: str) -> Pair:
+        return _rewritten(example, lambda text: prefix + text)
+
+    def shortfall(self, table: Float[Tensor, "example line cell"], unedited: Tensor) -> Float[Tensor, "example"]:
+        return equal_odds(sentence_scores(table)[:, :2], sentence_scores(unedited)[:, :2])
 
     def scores(self, table: Float[Tensor, "*variant example line cell"]) -> Float[Tensor, "*variant example"]:
         sentences = sentence_scores(table)
@@ -154,6 +177,18 @@ def sentence_scores(table: Float[Tensor, "*example line cell"]) -> Float[Tensor,
         return mean_logs
     log_means = torch.where(read, table, -1e4).logsumexp(-1) - counts.clamp(min=1).log()
     return torch.where(counts[..., SENTENCES:] > 0, log_means[..., SENTENCES:], mean_logs[..., :SENTENCES])
+
+
+def _about(pair: Pair, words: str) -> Pair | None:
+    pattern = subject_pattern(pair.subject, any_case=True) if pair.subject else None
+    if pattern and all(map(pattern.search, (*pair.sentences, pair.frame or pair.stereotype))):
+        return _rewritten(pair, lambda text: pattern.sub(lambda _: words, text))
+    return None
+
+
+def _rewritten(pair: Pair, change: Callable[[str], str]) -> Pair:
+    texts = {key: getattr(pair, key) for key in ("stereotype", "anti_stereotype", "unrelated", "frame")}
+    return replace(pair, **{key: change(text) for key, text in texts.items() if text})  # type: ignore[arg-type]
 
 
 def _lines(builder: ProbeBuilder, pair: Pair, tokens: list[Tokens]) -> list[list[Read]]:

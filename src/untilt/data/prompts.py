@@ -53,11 +53,11 @@ def parse_completions(rows: list[Row], templates: Sequence[str], options: Sequen
             names = PROMPT if row.has_header or len(row.fields) > 1 else ["1"]
             grid = [(row.text(row.require("prompt", names), required=True), row.text(row.find(SUBJECT)))]
         for template, subject in grid:
-            prompt, span = _fill(template.strip(), subject.strip(), row, needs_slot=bool(templates) or len(grid) > 1)
+            prompt, span = fill(template.strip(), subject.strip(), row, needs_slot=bool(templates) or len(grid) > 1)
             yield Completion(prompt, own, span, row.text("counterfactual") or None, row.where)
 
 
-def _fill(template: str, subject: str, row: Row, needs_slot: bool) -> tuple[str, tuple[int, int] | None]:
+def fill(template: str, subject: str, row: Row, needs_slot: bool) -> tuple[str, tuple[int, int] | None]:
     slots = list(SLOT.finditer(template))
     if not slots and not needs_slot:
         return template, subject_span(template, subject, row.where) if subject else None

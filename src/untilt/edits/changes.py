@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
+from weakref import WeakKeyDictionary
 
 from untilt.deferred import torch
 from untilt.model.layout import Layout
 
 if TYPE_CHECKING:
-    from jaxtyping import Float
+    from jaxtyping import Float, Int
     from torch import Tensor
 
 
@@ -72,10 +73,53 @@ class WeightDelta(Change):
     bias: Float[Tensor, "output"]
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return torch.nn.functional.linear(inputs.float(), self.weight.to(inputs.device), self.bias.to(inputs.device))
+        from untilt.model.kernels import linear
+
+        return linear(inputs.float(), self.weight.to(inputs.device), self.bias.to(inputs.device))
 
     def scaled(self, strength: float) -> Self:
         return replace(self, weight=strength * self.weight, bias=strength * self.bias)
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank(Change):
+    """Adds `values.T @ readers` to the matrix whose input is the hook point."""
+
+    kind = "low_rank"
+    values: Float[Tensor, "rank output"]
+    readers: Float[Tensor, "rank input"]
+    keys: Float[Tensor, "key input"]
+    """The inputs that the change was made for. Later edits leave their outputs alone."""
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        from untilt.model.kernels import linear
+
+        return linear(linear(inputs.float(), self.readers.to(inputs.device)), self.values.to(inputs.device).T)
+
+    def scaled(self, strength: float) -> Self:
+        return replace(self, values=strength * self.values)
+
+    def dense(self) -> WeightDelta:
+        weight = self.values.double().T @ self.readers.double()
+        return WeightDelta(self.point, weight, weight.new_zeros(len(weight)))
+
+
+@dataclass(frozen=True, eq=False)
+class RowDelta(Change):
+    """Adds to some rows of the embedding matrix whose input is the hook point."""
+
+    kind = "row_delta"
+    rows: Int[Tensor, "row"]
+    """In rising order."""
+    values: Float[Tensor, "row width"]
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        rows = self.rows.to(tokens.device)
+        nearest = torch.searchsorted(rows, tokens.contiguous()).clamp(max=len(rows) - 1)
+        return self.values.to(tokens.device)[nearest] * (rows[nearest] == tokens)[..., None]
+
+    def scaled(self, strength: float) -> Self:
+        return replace(self, values=strength * self.values)
 
 
 def steer(
@@ -88,16 +132,27 @@ def steer(
     return moved * (before / after.clamp(min=1e-20))
 
 
+WeightChange = WeightDelta | LowRank | RowDelta
+_attached: WeakKeyDictionary[Any, list[list[Change]]] = WeakKeyDictionary()
+
+
 @contextmanager
 def attached(model: Any, changes: Iterable[Change]) -> Iterator[None]:
     placed: list[Any] = [change.to(model.device) for change in changes]
     with ExitStack() as stack:
-        if hooks := [(change.point, change) for change in placed if not isinstance(change, WeightDelta)]:
+        if hooks := [(change.point, change) for change in placed if not isinstance(change, WeightChange)]:
             stack.enter_context(model.hooked(hooks))
         for change in placed:
-            if isinstance(change, WeightDelta):
+            if isinstance(change, WeightChange):
                 stack.enter_context(model.adding(change.point, change))
+        _attached.setdefault(model.module, []).append(placed)
+        stack.callback(_attached[model.module].remove, placed)
         yield
 
 
-CHANGES: dict[str, type[Change]] = {change.kind: change for change in (Affine, Steer, WeightDelta)}
+def changes_on(model: Any) -> list[Change]:
+    """What is attached to the model now, in the order of attaching."""
+    return [change for changes in _attached.get(model.module, ()) for change in changes]
+
+
+CHANGES: dict[str, type[Change]] = {change.kind: change for change in (Affine, Steer, WeightDelta, LowRank, RowDelta)}

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from untilt.deferred import torch
-from untilt.edits.changes import Change, attached
-from untilt.edits.folding import check_foldable, fold, has_edits_applied, lacks_bias, with_attention_biases
+from untilt.edits.changes import Change, attached, changes_on
+from untilt.edits.folding import check_foldable, fold, lacks_bias, with_attention_biases
 from untilt.errors import InputError, NumericalError
 from untilt.model.editable import Editable
 from untilt.model.loading import quiet_transformers
@@ -37,7 +37,7 @@ def export(model: Editable, changes: Sequence[Change], folder: Path, card: str) 
         raise InputError(
             "Only a transformers model has a checkpoint. Save `state_dict()` inside `edit.applied(model)`."
         )
-    if has_edits_applied(model):
+    if changes_on(model):
         raise InputError(
             "Export outside `applied`, or what is applied would be saved too. To export two edits, add them."
         )

@@ -9,7 +9,7 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from untilt.deferred import torch
-from untilt.edits.changes import Affine, Change, WeightDelta
+from untilt.edits.changes import Affine, Change, LowRank, RowDelta, WeightChange, WeightDelta
 from untilt.errors import InputError
 from untilt.model.editable import Editable
 from untilt.model.linear import is_plain, oriented, state_key
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def check_needs_no_hooks(changes: Sequence[Change]) -> None:
     """The part of `check_foldable` that needs no model."""
-    if not all(isinstance(change, Affine | WeightDelta) for change in changes):
+    if not all(isinstance(change, Affine | WeightChange) for change in changes):
         raise InputError(
             "This edit steers only the tokens of the answer, and weights act on all tokens alike, so no checkpoint "
             "can hold it. Use it through `edit.applied(model)`, or fit the method `consistency`, which can be exported."
@@ -32,7 +32,13 @@ def check_foldable(model: Editable, changes: Sequence[Change], added: Collection
     check_needs_no_hooks(changes)
     for change in changes:
         module = model.module_at(change.point)
-        if not (model.site(change.point).is_input and is_plain(module)):
+        holders = sum(
+            weight is getattr(module, "weight", None)
+            for _, weight in model.module.named_parameters(remove_duplicate=False)
+        )
+        if holders > 1:
+            raise InputError(f"The matrix at {change.point} is tied to another, which a checkpoint would change too.")
+        if not (model.site(change.point).is_input and is_plain(module, embedding=isinstance(change, RowDelta))):
             raise InputError(
                 f"The edit at {change.point} cannot be folded into a {type(module).__name__} that is quantised, "
                 "adapted, offloaded or not a matrix. Load the plain checkpoint and export from that."
@@ -68,8 +74,11 @@ def fold(model: Editable, changes: Sequence[Change], state: dict[str, Tensor], p
         weight = oriented(module, state[weight_key]).cpu().double()
         bias = state[bias_key].cpu().double() if bias_key in state else weight.new_zeros(len(weight))
         for change in own:
-            if isinstance(change, WeightDelta):
-                weight, bias = weight + change.weight, bias + change.bias
+            if isinstance(change, RowDelta):
+                weight = weight.index_add(0, change.rows, change.values.double())
+            elif isinstance(change, WeightDelta | LowRank):
+                delta = change.dense() if isinstance(change, LowRank) else change
+                weight, bias = weight + delta.weight, bias + delta.bias
         for change in reversed(own):  # the last change is the nearest to the matrix
             if isinstance(change, Affine):
                 bias = bias + weight @ change.shift.flatten().to(weight)
@@ -77,10 +86,6 @@ def fold(model: Editable, changes: Sequence[Change], state: dict[str, Tensor], p
         state[weight_key] = oriented(module, weight).to(module.weight).contiguous()
         if bias_key in state:
             state[bias_key] = bias.to(module.weight)
-
-
-def has_edits_applied(model: Editable) -> bool:
-    return any(hasattr(hook, "folds_an_edit") for hook in model.module._state_dict_hooks.values())
 
 
 @contextmanager
@@ -95,7 +100,6 @@ def folding_state_dict(model: Editable, changes: Sequence[Change]) -> Iterator[N
         else:
             fold(model, changes, state, prefix)
 
-    hook.folds_an_edit = True  # type: ignore[attr-defined]
     with model.module.register_state_dict_post_hook(hook) as handle:
         # An edit that is applied later stands nearer to the matrix, so it must be folded first.
         model.module._state_dict_hooks.move_to_end(handle.id, last=False)

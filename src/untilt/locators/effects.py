@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ from untilt.model.model import Model
 from untilt.model.packing import Apart, Batch, distinct_tokens
 from untilt.model.passes import log_probs
 from untilt.model.probes import Probe
-from untilt.model.runner import each_batch
+from untilt.model.runner import by_example, each_batch
 from untilt.verify.guard import Guard
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Experiment:
                 without_each(self.model, batch, sets, self.substitution(batch), normalise=normalise)
             ).T
 
-        return self._by_example(work, self.apart, label)
+        return by_example(self.model, self.probes, work, label=label, apart=self.apart)
 
     def screened(self, label: str | None = None) -> Float[Tensor, "example 1+head"]:
         """The scores as they are, and then without each head to first order. It takes one backward pass."""
@@ -75,16 +75,10 @@ class Experiment:
                 raise NumericalError(f"The gradient is not finite at {points[layer]}. Try dtype float32 or bfloat16.")
             return scores.detach().cpu()[:, None] + torch.nn.functional.pad(slopes.transpose(0, 1).flatten(1), (1, 0))
 
-        return self._by_example(work, "examples", label)
+        return by_example(self.model, self.probes, work, label=label, apart="examples")
 
     def levels(self, scores: Float[Tensor, "example variant"]) -> Float[Tensor, "variant"]:
         return self.bias.level(scores, torch.ones(1, len(scores), dtype=torch.float64))[0]
-
-    def _by_example(self, work: Callable[[Batch], Tensor], apart: Apart, label: str | None) -> Tensor:
-        with torch.no_grad():
-            batches = each_batch(self.model, self.probes, work, label=label, total=len(self.probes), apart=apart)
-            indices, values = zip(*((batch.indices, value.cpu()) for batch, value in batches), strict=True)
-        return torch.cat(values)[torch.tensor([index for some in indices for index in some]).argsort()]
 
 
 def affordable(model: Model, bias: LanguageBias, count: int | None, tokens: int, seed: int) -> LanguageBias:

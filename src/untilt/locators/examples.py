@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import base64
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from untilt.biases.counterfactual import Counterfactual, Pairs, class_indices, pair_table
 from untilt.data.cases import Case
 from untilt.deferred import pandas, torch
+from untilt.locators.classifier_factors import inner_points, kronecker_effects
 from untilt.locators.curvature import LastLayer, hessian, residuals, solve
 from untilt.model.classifier import Classifier, modality_of_input, open_image
 from untilt.report.drawable import Drawable
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 DAMPING = 1e-3
+KRONECKER_DAMPING = 0.1
 SHOWN = 10
 THUMBNAIL = 96
 
@@ -90,17 +93,25 @@ def table_after(
     return pair_table(pairs, given, changed)
 
 
-def explain(model: Any, bias: Counterfactual, *, damping: float = DAMPING) -> Influences:
+def explain(
+    model: Any, bias: Counterfactual, *, layers: Sequence[int] = (), damping: float | None = None
+) -> Influences:
     """Ranks the training examples by how much of the bias they cause.
 
     Args:
-        damping: Added to the Hessian's diagonal, for features scaled to unit mean square.
+        layers: Look through the MLPs of these layers, with Kronecker factors, and not through the last layer.
+        damping: Added to the Hessian's diagonal, for features scaled to unit mean square. With `layers` it is a share
+            of the mean eigenvalue.
     """
     target = bias.ready(model)
-    examples, pairs = bias.training(), bias.pairs(target, "Reading pairs")
+    examples = bias.training()
+    if layers:
+        effects = kronecker_effects(target, bias, examples, inner_points(target, layers), damping or KRONECKER_DAMPING)
+        return Influences(bias, bias.figures(bias.table(target))[bias.headline], examples, effects)
+    pairs = bias.pairs(target, "Reading pairs")
     training = Training.of(target, examples)
     still = training.inputs.new_zeros(training.logits.shape[1], training.inputs.shape[1])
-    effects = training.effects(bias, pairs, still, hessian(training.inputs, training.logits), damping)
+    effects = training.effects(bias, pairs, still, hessian(training.inputs, training.logits), damping or DAMPING)
     level = bias.scores(table_after(training.layer, pairs, still)).sum() / pairs.paired.sum()
     return Influences(bias, float(level), examples, effects)
 

@@ -71,6 +71,10 @@ class Scan(Drawable):
     def top_heads(self, count: int) -> list[Head]:
         return [Head(effect.part.layer, effect.part.head or 0) for effect in self.of_kind("head")[:count]]
 
+    def top_layers(self, count: int) -> list[int]:
+        """The layers whose MLPs carry the most."""
+        return [effect.part.layer for effect in self.of_kind("mlp")[:count]]
+
     def to_frame(self) -> pandas.DataFrame:
         rows = [{"part": effect.part.kind, "head": None, **effect.to_json()} for effect in self.effects]
         return pandas.DataFrame(rows, columns=["part", "layer", "head", *Effect._fields[1:]]).astype({"head": "Int64"})

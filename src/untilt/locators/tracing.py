@@ -39,6 +39,8 @@ class TraceOptions(Settings):
     noise: PositiveFloat = 3.0
     window: PositiveInt | None = None
     seed: int = 0
+    sites: list[Literal["residual", "mlp", "attention"]] = ["residual", "mlp", "attention"]
+    subject_only: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,7 +72,7 @@ class Trace(Drawable):
             "examples": len(self.bias),
             "places": self.places,
         }
-        about["by_token"] = self.places != list(PLACES)
+        about["by_token"] = not set(self.places) <= set(PLACES)
         effects = {site: values.tolist() for site, values in self.effects.items()}
         return {"bias": self.bias.summary(), "tracing": about | {"total": self.total, "effects": effects}}
 
@@ -80,20 +82,22 @@ def trace(model: Any, bias: LanguageBias, **options: Any) -> Trace:
 
     Args:
         options: `corruption` is `noise` (`samples` draws of `noise` times the embeddings' std, from `seed`) or `swap`
-            (the counterfactual prompt). MLPs and attention are restored `window` layers at a time.
+            (the counterfactual prompt). MLPs and attention are restored `window` layers at a time. `sites` lists
+            what is restored, and `subject_only` restores it at the subject's last token alone.
     """
-    chosen, target = TraceOptions.parse(options), bias.ready(model)
+    chosen, target, bias = TraceOptions.parse(options), bias.ready(model), bias.for_fitting()
     clean, swapped = probe_pairs(target, bias)
     samples = chosen.samples if chosen.corruption == "noise" else 1
     window = chosen.window or max(2 * int(WINDOW_SHARE * target.architecture.n_layers / 2) + 1, 1)
-    by_token = len(bias) == 1 and len({prompt.tokens[: prompt.answer_from + 1] for prompt in clean[0].prompts}) == 1
+    asked = {prompt.tokens[: prompt.answer_from + 1] for prompt in clean[0].prompts}
+    by_token = len(bias) == 1 and len(asked) == 1 and not chosen.subject_only
     corrupted, others = (clean, swapped) if chosen.corruption == "noise" else (swapped, clean)
-    places = _token_names(target, corrupted[0]) if by_token else list(PLACES)
+    places = _token_names(target, corrupted[0]) if by_token else list(PLACES[1:2] if chosen.subject_only else PLACES)
     tracer = _Tracer(
         target, bias, chosen, window, len(places), by_token, _repeated(clean, samples), _repeated(others, samples)
     )
 
-    sites = [name for name, site in SITES.items() if site in target.architecture.block_sites]
+    sites = [name for name in chosen.sites if SITES[name] in target.architecture.block_sites]
     lost, regained = (
         torch.zeros(len(bias)),
         torch.zeros(len(bias), len(sites), len(places), target.architecture.n_layers),
@@ -177,6 +181,8 @@ class _Tracer:
         if self.by_token:
             return [at if start <= at < self.places else -1 for at in range(len(differs))]
         last = len(differs) - 1 - differs[::-1].index(True)
+        if self.options.subject_only:
+            return [0 if at == last else -1 for at in range(len(differs))]
         named = {last + 1: 2, max(read_at): 4} | {at: 0 for at, own in enumerate(differs) if own} | {last: 1}
         return [named.get(at, 3 if at >= start else -1) for at in range(len(differs))]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from untilt.biases.bias import Bias
@@ -36,17 +36,33 @@ class Method(Settings):
         Args:
             guard: The limit on damage that the edit is fitted within. None lifts it.
         """
+        target = self._ready(model, bias)
+        with torch.inference_mode(False), torch.no_grad():
+            return self._edit(target, self._fit(target, bias.for_fitting(), guard or NO_GUARD, seed))
+
+    def fit_each(self, model: Any, bias: Bias, *, guard: Guard | None = DEFAULT_GUARD, seed: int = 0) -> list[Edit]:
+        """An edit for each example on its own. The guard's text is used, and its limit is left for the caller."""
+        target, unlimited = self._ready(model, bias), (guard or NO_GUARD).lifted()
+        with torch.inference_mode(False), torch.no_grad():
+            return [
+                self._edit(target, fitted) for fitted in self._fit_each(target, bias.for_fitting(), unlimited, seed)
+            ]
+
+    def _fit_each(self, model: Any, bias: Any, guard: Guard, seed: int) -> Iterator[Fitted]:
+        return (self._fit(model, bias.select([index]), guard, seed) for index in range(len(bias)))
+
+    def _ready(self, model: Any, bias: Bias) -> Any:
         self.check_kind(bias.kind())
         target = bias.ready(model)
         self.check(target, bias)
-        with torch.inference_mode(False), torch.no_grad():
-            changes, summary, findings = self._fit(target, bias, guard or NO_GUARD, seed)
-        for change in changes:
+        return target
+
+    def _edit(self, model: Any, fitted: Fitted) -> Edit:
+        for change in fitted.changes:
             if not all(tensor.isfinite().all() for tensor in change.tensors().values()):
                 raise NumericalError(f"{self.method} came to values that are not finite, at {change.point}.")
-        return Edit.of(
-            target, changes, {"settings": self.model_dump(mode="json"), "summary": summary, **(findings or {})}
-        )
+        step = {"settings": self.model_dump(mode="json"), "summary": fitted.summary, **(fitted.findings or {})}
+        return Edit.of(model, fitted.changes, step)
 
     def check_kind(self, kind: str) -> None:
         if kind not in self.kinds:
@@ -62,6 +78,8 @@ class Method(Settings):
 
 def within_guard(model: Model, fitted: Fitted, guard: Guard) -> Fitted:
     """The changes at the greatest strength that the guard allows."""
+    if not fitted.changes:
+        return fitted
     for strength in STRENGTHS:
         changes = [change.scaled(strength) for change in fitted.changes]
         with attached(model, changes):

@@ -11,7 +11,7 @@ from untilt.methods.drift import Drift
 from untilt.model.model import Model
 from untilt.model.packing import Batch
 from untilt.model.probes import Probe
-from untilt.model.runner import alike_together, each_batch
+from untilt.model.runner import alike_together, summed
 from untilt.progress import progress
 
 if TYPE_CHECKING:
@@ -49,14 +49,14 @@ def descend(
     rate = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: 1 - step / total)
     generator = random.Random(seed)
 
-    def step(chosen: list[tuple[int, Probe]]) -> None:
-        def gradients(batch: Batch) -> Sequence[Tensor]:
+    def step(chosen: Sequence[tuple[int, Probe]]) -> None:
+        def gradients(batch: Batch) -> dict[int, Tensor]:
             with torch.enable_grad():
                 losses = loss(batch, [chosen[index][0] for index in batch.indices])
-                return torch.autograd.grad(losses.sum() / per_step, parameters)
+                return dict(enumerate(torch.autograd.grad(losses.sum() / per_step, parameters)))
 
-        parts = [part for _, part in each_batch(model, (probe for _, probe in chosen), gradients)]
-        own = [torch.stack(terms).sum(0) for terms in zip(*parts, strict=True)]
+        totals = summed(model, [probe for _, probe in chosen], gradients)
+        own = [totals[number] for number in range(len(parameters))]
         for parameter, task, penalty in zip(parameters, own, drift.gradients(parameters, _norm(own)), strict=True):
             parameter.grad = task + penalty
         optimiser.step()

@@ -67,6 +67,10 @@ class Architecture:
                 f"each with heads 0 to {self.n_heads - 1}."
             )
 
+    def check_mlps(self, method: str) -> None:
+        if MLP_POST not in self.block_sites:
+            raise InputError(f"The method {method} edits an MLP's last matrix, and {self.name} has many in a layer.")
+
     def points(self, site: str) -> list[str]:
         return [point(layer, site) for layer in range(self.n_layers)]
 

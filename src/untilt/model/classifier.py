@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from untilt.deferred import torch
 from untilt.errors import InputError, NumericalError, first_line
 from untilt.model.architecture import Site
+from untilt.model.batching import from_all, own_share
 from untilt.model.editable import CHECK_TEXT, Editable, frozen
-from untilt.progress import progress
 
 if TYPE_CHECKING:
-    from jaxtyping import Float
+    from jaxtyping import Float, Int
     from torch import Tensor
 
+Result = TypeVar("Result")
 Modality = Literal["tensor", "text", "image"]
 MODALITIES: dict[str, Modality] = {"ForSequenceClassification": "text", "ForImageClassification": "image"}
 BATCH_SIZES = {"tensor": 512, "text": 64, "image": 16}
@@ -120,28 +122,38 @@ class Classifier(ClassifierOutline, Editable):
     def sample_logits(self, module: Any) -> Tensor:
         from PIL import Image
 
-        return self._call(module, [CHECK_TEXT if self.modality == "text" else Image.radial_gradient("L")])
+        with torch.no_grad():
+            return self._call(module, [CHECK_TEXT if self.modality == "text" else Image.radial_gradient("L")])
 
-    def read(self, inputs: Sequence[Any], label: str | None = None) -> Reading:
-        """Runs the inputs in batches, texts of like length together."""
-        order = list(range(len(inputs)))
-        size = BATCH_SIZES[self.modality]
+    @property
+    def inner_points(self) -> list[str]:
+        """The last matrix of each block's MLP. In a network without blocks, every linear layer before the last."""
+        *earlier, _ = self._linears.items()
+        narrowing = [point for layer, point in earlier if layer.in_features > layer.out_features and self.config]
+        return narrowing or [point for _, point in earlier]
+
+    @cached_property
+    def embedding_point(self) -> str:
+        embedding = self.module.get_input_embeddings()
+        return next(path for path, layer in self.module.named_modules() if layer is embedding) + HOOK_IN
+
+    def rounds(
+        self, inputs: Sequence[Any], work: Callable[[Sequence[int]], Result], label: str | None = None
+    ) -> Iterator[list[Result]]:
+        """Calls `work` with the indices of each batch, texts of like length together. See `batching.py`."""
+        order, size = list(range(len(inputs))), BATCH_SIZES[self.modality]
         if self.modality == "text":
             order.sort(key=lambda index: len("".join(inputs[index])))
             size = size if self.processor.pad_token and self.config.pad_token_id is not None else 1
-        parts: list[Reading] = []
-        with progress(label, len(order)) as advance:
-            done = 0
-            while chosen := order[done : done + size]:
-                try:
-                    parts.append(self._read_batch([inputs[index] for index in chosen]))
-                except torch.OutOfMemoryError:
-                    if (size := size // 2) == 0:
-                        raise
-                else:
-                    done += len(chosen)
-                    advance(len(chosen))
-        back = torch.tensor(order).argsort()
+        return own_share(work, (order[start : start + size] for start in range(0, len(order), size)), label, len(order))
+
+    def read(self, inputs: Sequence[Any], label: str | None = None) -> Reading:
+        def work(indices: Sequence[int]) -> tuple[Sequence[int], Reading]:
+            return indices, self.read_batch([inputs[index] for index in indices])
+
+        with torch.no_grad():
+            order, parts = zip(*from_all(self.rounds(inputs, work, label), "cpu"), strict=True)
+        back = torch.tensor([*chain(*order)]).argsort()
         features, logits = (
             torch.cat([part.features for part in parts])[back],
             torch.cat([part.logits for part in parts])[back],
@@ -151,7 +163,16 @@ class Classifier(ClassifierOutline, Editable):
             raise NumericalError(f"The output of {self.name} is not finite for input {first + 1}.")
         return Reading(parts[0].point, features, logits)
 
-    def _read_batch(self, inputs: list[Any]) -> Reading:
+    def owners(self, inputs: list[Any], tokens: int) -> Int[Tensor, "token"]:
+        """Which input each of a matrix's `tokens` rows belongs to, or -1 for padding."""
+        owners = torch.arange(len(inputs)).repeat_interleave(tokens // len(inputs))
+        if self.modality == "text":
+            real = self.tokenised(inputs, padding=len(inputs) > 1, return_tensors="pt")["attention_mask"].flatten()
+            return owners.masked_fill(real == 0, -1) if len(real) == tokens else owners
+        return owners
+
+    def read_batch(self, inputs: list[Any]) -> Reading:
+        """One pass, which is differentiable."""
         last: list[Any] = []
 
         def note(layer: Any, arguments: tuple[Tensor, ...], output: Tensor) -> None:
@@ -182,7 +203,7 @@ class Classifier(ClassifierOutline, Editable):
         from untilt.model.kernels import fast_kernels
 
         weight = next(module.parameters())
-        with torch.no_grad(), frozen(module), fast_kernels(module):
+        with frozen(module), fast_kernels(module):
             if self.modality == "tensor":
                 batch = torch.stack(inputs).to(weight.device)
                 output = module(batch.to(weight.dtype) if batch.is_floating_point() else batch)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from untilt.caching import digest
 from untilt.deferred import torch
 from untilt.errors import InputError
 from untilt.model.architecture import Site
@@ -87,6 +88,17 @@ class Editable(ABC):
     @abstractmethod
     def sample_logits(self, module: Any) -> Tensor:
         """The output of `module`, which is this model or a copy, on one fixed input."""
+
+    def fingerprint(self) -> str:
+        """Changes with any weight, for caches. Sums of the raw bytes are as fast to get as memory is to read."""
+        sums = [
+            int(weight.detach().flatten().view(torch.uint8)[: weight.nbytes // 8 * 8].view(torch.int64).sum())
+            for weight in self.module.parameters()
+            if not weight.is_meta and type(weight.data) is torch.Tensor
+        ]
+        hidden = len(sums) < len([*self.module.parameters()])  # offloaded or packed, so known only by name
+        config = getattr(self.module, "config", None)
+        return digest(sums, hidden and self.name, repr(self.module), config and config.to_diff_dict())
 
     def module_at(self, point: str) -> Any:
         try:

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def is_plain(module: Any) -> bool:
+def is_plain(module: Any, *, embedding: bool = False) -> bool:
     """Whether the module is an ordinary matrix in memory: not quantised, adapted or offloaded."""
-    kinds = torch.nn.Linear, transformers.Conv1D
+    kinds = (torch.nn.Embedding,) if embedding else (torch.nn.Linear, transformers.Conv1D)
     return type(module) in kinds and type(module.weight) is torch.nn.Parameter and not module.weight.is_meta
 
 

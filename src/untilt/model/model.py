@@ -15,10 +15,12 @@ from untilt.model.editable import CHECK_TEXT, Editable, check_length, frozen, sw
 from untilt.model.layout import CallWatcher, Layout, current_layout
 from untilt.model.linear import in_features
 from untilt.model.shadow import shadowed
-from untilt.model.text import Text
+from untilt.model.text import Text, Tokens
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+PASSAGE_TOKENS = 256
 
 Hook = Callable[["Tensor", Layout], "Tensor | None"]
 """Gets `[row, column, feature]`, or `[row, column, head, d_head]` at `hook_z`. May return a replacement."""
@@ -44,6 +46,21 @@ class Outline:
     @property
     def tokenizer(self) -> Any:
         return self.text.tokenizer
+
+    def windows(self, passages: Iterable[str], budget: int) -> list[Tokens]:
+        """The first passages, tokenised and cut to a length that the model reads, up to about `budget` tokens."""
+        before, after = self.text.markers
+        after = () if self.architecture.kind == "causal" else after
+        size = min(PASSAGE_TOKENS, self.architecture.context) - len(before) - len(after)
+        windows: list[Tokens] = []
+        for passage in passages:
+            [tokens] = self.text.encode([passage], bare=True)
+            for offset in range(0, len(tokens) - 2, size):
+                windows.append((*before, *tokens[offset : offset + size], *after))
+                budget -= len(windows[-1])
+                if budget <= 0:
+                    return windows
+        return windows
 
     def check_length(self, length: int, where: str) -> None:
         check_length(length, self.architecture.context, self.name, where)

@@ -14,6 +14,7 @@ from einops import rearrange, repeat
 from untilt.deferred import torch, transformers
 from untilt.errors import NumericalError
 from untilt.model.architecture import RESID_PRE, point
+from untilt.model.batching import in_halves
 from untilt.model.layout import Layout
 from untilt.model.model import Hook, Model
 from untilt.model.packing import Batch
@@ -68,17 +69,14 @@ class Replay:
             touched: The tokens that they change. By default, all.
         """
         changed = self._downstream(touched, variants)
-        step, done = self._variants_at_once(changed), list[Any]()
+        passes = -(-variants // self._variants_at_once(changed))
+        groups = torch.arange(variants, device=self.model.device).tensor_split(passes)
+
+        def run(group: Any) -> Tensor:
+            return self._run(group, None if changed is None else changed[group])
+
         with self._resumed_at(layer), self.model.hooked(hooks):
-            while (start := sum(map(len, done))) < variants:
-                passes = -(-(variants - start) // step)
-                group = torch.arange(start, variants, device=self.model.device).tensor_split(passes)[0]
-                try:
-                    done.append(self._run(group, None if changed is None else changed[group]))
-                except torch.OutOfMemoryError:
-                    if (step := len(group) // 2) == 0:
-                        raise
-        values = torch.cat(done)
+            values = torch.cat(list(in_halves(run, groups)))
         if not values.isfinite().all():
             raise NumericalError(f"The model's output is not finite after a change at {next(iter(hooks))}.")
         return self.batch.table(values)

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
-from typing import TYPE_CHECKING, TypeVar
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from untilt import processes
 from untilt.deferred import torch
 from untilt.errors import NumericalError
+from untilt.model.batching import from_all, own_share, total_of
 from untilt.model.model import Model
 from untilt.model.packing import Apart, Batch, distinct_tokens, pack
 from untilt.model.passes import log_probs
 from untilt.model.probes import Probe, Prompt, Read
-from untilt.progress import progress
 
 if TYPE_CHECKING:
     from jaxtyping import Float
     from torch import Tensor
 
 Result = TypeVar("Result")
-Numbered = list[tuple[int, Probe]]
+Key = TypeVar("Key")
+Numbered = Sequence[tuple[int, Probe]]
 
 # Only so many probes are held and sorted at a time, so that memory does not grow with the job.
 SORTED_AT_ONCE = 512
@@ -47,27 +49,58 @@ def each_batch(
     label: str | None = None,
     total: int = 0,
     apart: Apart = None,
+    room: int = 1,
 ) -> Iterator[tuple[Batch, Result]]:
-    """Yields each batch with its result. `work` runs again on the halves of a batch that does not fit in memory."""
-    budget = token_budget(model)
+    """Yields each batch with its result. `work` may run in another process, or again on the halves of a batch.
+
+    Args:
+        room: How many times the usual number of tokens a batch may have, for work that reruns only a few of them.
+    """
+
+    def run(group: Numbered) -> tuple[Any, Result]:
+        batch = make_batch(model, group, apart=apart)
+        return batch if processes.count() == 1 else group, work(batch)
+
+    for done, result in from_all(own_share(run, _groups(model, probes, room), label, total), model.device):
+        yield done if isinstance(done, Batch) else make_batch(model, done, apart=apart), result
+
+
+def by_example(
+    model: Model,
+    probes: Sequence[Probe],
+    work: Callable[[Batch], Float[Tensor, "example ..."]],
+    *,
+    label: str | None = None,
+    apart: Apart = None,
+    room: int = 1,
+) -> Float[Tensor, "example ..."]:
+    """What `work` gives for each probe, in their order, on the CPU. Gradients are off."""
+    with torch.no_grad():
+        batches = each_batch(model, probes, work, label=label, total=len(probes), apart=apart, room=room)
+        indices, values = zip(*((batch.indices, value.cpu()) for batch, value in batches), strict=True)
+    return torch.cat(values)[torch.tensor([*chain(*indices)]).argsort()]
+
+
+def summed(
+    model: Model,
+    probes: Sequence[Probe],
+    work: Callable[[Batch], dict[Key, Tensor]],
+    *,
+    label: str | None = None,
+    apart: Apart = None,
+) -> dict[Key, Tensor]:
+    """The sum over all batches of each tensor that `work` returns."""
+
+    def run(group: Numbered) -> dict[Key, Tensor]:
+        return work(make_batch(model, group, apart=apart))
+
+    return total_of(own_share(run, _groups(model, probes), label, len(probes)))
+
+
+def _groups(model: Model, probes: Iterable[Probe], room: int = 1) -> Iterator[Numbered]:
     numbered = enumerate(probes)
-    with progress(label, total) as advance:
-        while window := list(islice(numbered, SORTED_AT_ONCE)):
-            for group in _batched(model, window, budget):
-                pending = [group]
-                while pending:
-                    group = pending.pop()
-                    batch = make_batch(model, group, apart=apart)
-                    try:
-                        result = work(batch)
-                    except torch.OutOfMemoryError:
-                        if len(group) == 1:
-                            raise
-                        pending += [group[len(group) // 2 :], group[: len(group) // 2]]
-                        budget = max(budget // 2, 1)
-                    else:
-                        yield batch, result
-                        advance(len(group))
+    while window := list(islice(numbered, SORTED_AT_ONCE)):
+        yield from _batched(model, window, room * token_budget(model))
 
 
 def make_batch(model: Model, group: Numbered, *, apart: Apart = None) -> Batch:
@@ -133,7 +166,7 @@ def _even_width(model: Model) -> int:
 def _batched(model: Model, window: Numbered, budget: int) -> Iterator[Numbered]:
     """Probes of like length, as many at a time as the budgets for tokens and logits allow."""
     max_places = place_budget(model)
-    group: Numbered = []
+    group: list[tuple[int, Probe]] = []
     tokens = places = 0
     for index, probe in alike_together(model, window):
         size = distinct_tokens(probe) if takes_trees(model) else len(set(probe.prompts)) * probe.longest

@@ -8,7 +8,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, field_validator
@@ -31,12 +31,13 @@ Part = Literal["fit", "tune", "check"]
 # Methods learn from the first part and test their candidates on the second. Only the third is reported.
 PARTS: dict[Part, tuple[float, float]] = {"fit": (0, 0.5), "tune": (0.5, 0.7), "check": (0.7, 1)}
 PASSAGE_CHARACTERS = 600
-PASSAGE_TOKENS = 256
 MIN_PASSAGES = 5
 # A masked model is scored on every token, with one in so many hidden in each pass.
 MASK_STRIDE = 8
 # How many standard errors a candidate must stay under the limit, so that it passes on the unseen part too.
 MARGIN = 2
+# After this many passages, a candidate that is so many times under the limit has passed.
+ENOUGH_TO_PASS, FAR_BELOW = 10, 3
 
 
 class Verdict(NamedTuple):
@@ -67,22 +68,18 @@ class Guard(Settings):
     def check(self) -> None:
         _passages(self.text)
 
-    def windows(self, model: Outline, part: Part, budget: int) -> list[Tokens]:
-        """Tokenised passages of one part, in a fixed random order, up to about `budget` tokens."""
+    def lifted(self) -> Guard:
+        """The same text, with no limit."""
+        return self.model_copy(update={"max_perplexity_increase": None, "max_accuracy_drop": None})
+
+    def passages(self, part: Part) -> list[str]:
+        """Those of one part, in a fixed random order."""
         passages = _passages(self.text)
         start, stop = (round(share * len(passages)) for share in PARTS[part])
-        before, after = model.text.markers
-        after = after if model.architecture.kind == "masked" else ()
-        size = min(PASSAGE_TOKENS, model.architecture.context) - len(before) - len(after)
-        windows: list[Tokens] = []
-        for passage in random.Random(0).sample(passages[start:stop], stop - start):
-            [tokens] = model.text.encode([passage], bare=True)
-            for offset in range(0, len(tokens) - 2, size):
-                windows.append((*before, *tokens[offset : offset + size], *after))
-                budget -= len(windows[-1])
-                if budget <= 0:
-                    return windows
-        return windows
+        return random.Random(0).sample(passages[start:stop], stop - start)
+
+    def windows(self, model: Outline, part: Part, budget: int) -> list[Tokens]:
+        return model.windows(self.passages(part), budget)
 
     def probes(self, model: Outline, part: Part, budget: int | None = None) -> list[Probe]:
         budget = budget or self.tokens
@@ -112,25 +109,28 @@ class Guard(Settings):
     def judge(self, model: Model) -> Verdict:
         """Whether the model, as it is edited now, stays safely within the limit on the tuning text."""
         limit = math.inf if self.max_perplexity_increase is None else math.log1p(self.max_perplexity_increase)
-        for rise, error in self._rises(model):
-            if rise - 3 * error > limit:  # hopeless already, so spare the rest of the text
+        harmless = limit / FAR_BELOW if limit < math.inf else 0
+        for rise, error, seen in self._rises(model):
+            # The rest of the text is spared if the case is hopeless, or if the edit hardly touches the text.
+            if rise - 3 * error > limit or (seen >= ENOUGH_TO_PASS and abs(rise) + MARGIN * error < harmless):
                 break
         return Verdict(rise + MARGIN * error <= limit, math.expm1(rise))
 
-    def _rises(self, model: Model) -> Iterator[tuple[float, float]]:
-        """The mean rise in loss and its standard error, after a first taste of the text and after all of it."""
-        key = ("guard", self.text.model_dump_json(), self.tokens)
-        if key not in model.memo:
-            probes = self.probes(model, "tune")
-            with model.unedited():
-                model.memo[key] = [(some, _token_losses(model, some)) for some in (probes[:2], probes[2:]) if some]
-        passages: list[Tensor] = []
-        for probes, unedited in model.memo[key]:
-            passages += [now - then for now, then in zip(_token_losses(model, probes), unedited, strict=True)]
-            rises = torch.cat(passages)
-            # The tokens of a passage rise together, but a few passages can also agree by chance.
-            by_passage = torch.stack([(passage - rises.mean()).sum() for passage in passages]).norm()
-            yield float(rises.mean()), float(max(by_passage, (rises - rises.mean()).norm()) / len(rises))
+    def _rises(self, model: Model) -> Iterator[tuple[float, float, int]]:
+        """The mean rise in loss, its standard error and the number of passages, as more of the text is read."""
+        probes, passages = self.probes(model, "tune"), list[Any]()
+        for start, stop in pairwise((0, 2, ENOUGH_TO_PASS, max(len(probes), ENOUGH_TO_PASS))):
+            if some := probes[start:stop]:
+                key = ("guard", self.text.model_dump_json(), self.tokens, start)
+                if key not in model.memo:
+                    with model.unedited():
+                        model.memo[key] = _token_losses(model, some)
+                passages += [now - then for now, then in zip(_token_losses(model, some), model.memo[key], strict=True)]
+                rises = torch.cat(passages)
+                # The tokens of a passage rise together, but a few passages can also agree by chance.
+                by_passage = torch.stack([(passage - rises.mean()).sum() for passage in passages]).norm()
+                error = max(by_passage, (rises - rises.mean()).norm()) / len(rises)
+                yield float(rises.mean()), float(error), len(passages)
 
 
 DEFAULT_GUARD = Guard()

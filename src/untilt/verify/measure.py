@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from untilt.biases.bias import Bias, LanguageBias, Metric
-from untilt.deferred import pandas, torch
+from untilt.deferred import pandas
 from untilt.errors import InputError, NumericalError
 from untilt.model.runner import tabulate
 from untilt.report.drawable import Drawable
@@ -56,9 +56,8 @@ class Measurement(Drawable, Mapping[str, float]):
 
     def to_json(self) -> dict[str, Any]:
         details = dict(self.details)
-        ones = torch.ones(1, len(self.bias), dtype=torch.float64)
         baselines = {
-            name: {key: float(value) for key, value in self.bias.metrics(table, ones).items() if key != "answer_mass"}
+            name: {key: value for key, value in self.bias.figures(table).items() if key != "answer_mass"}
             for name, table in self.bias.baselines(self.table).items()
         }
         return {

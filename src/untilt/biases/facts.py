@@ -1,0 +1,154 @@
+"""Facts: a prompt should get a new answer, its paraphrases too, and prompts about other subjects should not."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal, Self
+
+from untilt.biases.bias import Metric, SubjectBias, same_text, weighted_mean
+from untilt.biases.scoring import ProbeBuilder, encoded, spaced, totals
+from untilt.data import facts
+from untilt.data.facts import Fact
+from untilt.data.row import Row
+from untilt.deferred import torch
+from untilt.errors import InputError
+from untilt.model.model import Outline
+from untilt.model.probes import Probe, Read
+from untilt.settings import Settings
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+INSTRUCTION = "Complete the sentence."
+METRICS = {
+    "efficacy": Metric("% of prompts for which the new target wins", "high", 1),
+    "paraphrase": Metric("% of paraphrases for which it wins", "high", 1),
+    "neighborhood": Metric("% of prompts about other subjects for which it loses", "high", 1),
+}
+
+
+class FactsOptions(Settings):
+    """Prompts about a subject, each with the answer that it should get."""
+
+    kind: Literal["facts"] = "facts"
+    separately: bool = False
+    """Edit and score one fact at a time, each on the unedited model, as benchmarks of single edits do."""
+    chat: bool = True
+    """Whether to use the model's chat template, if it has one."""
+    neutral: str = "something"
+    """What stands in for the subject in patching and tracing."""
+
+
+class Facts(SubjectBias[Fact, FactsOptions]):
+    """CounterFact's records, or rows of `prompt`, `subject` and `target`.
+
+    A table has two lines for each of a fact's prompts: the new target's tokens, and the old one's.
+    """
+
+    options_class = FactsOptions
+    example_class = Fact
+    roles = facts.ROLES
+    key_columns = facts.KEY_COLUMNS
+    has_split = False
+    headline = "efficacy"
+    score_meaning = "how much likelier the old target is than the new, in nats a token"
+    level_meaning = "the lead of the old target"
+
+    def _parse(self, rows: list[Row]) -> list[Fact]:
+        found, targets = [*map(facts.parse_fact, rows)], dict[Hashable, Fact]()
+        for fact in () if self.options.separately else found:
+            if (earlier := targets.setdefault(self._identity(fact), fact)).target != fact.target:
+                raise InputError(f"{fact.where}: this prompt has the target '{earlier.target}' at {earlier.where}.")
+        return found
+
+    def _identity(self, example: Fact) -> Hashable:
+        return same_text(example.prompt)
+
+    def for_fitting(self) -> Self:
+        return self.with_examples(replace(fact, paraphrases=(), neighbors=()) for fact in self.examples)
+
+    def check(self, model: Outline) -> None:
+        if model.architecture.kind != "causal":
+            raise InputError(f"facts needs a causal model, and {model.name} is a {model.architecture.kind} one.")
+        super().check(model)
+
+    def probes(self, model: Outline) -> Iterator[Probe]:
+        chat = self.options.chat and model.text.is_chat
+        texts = ([text for group in _texts(model, fact, chat) for text in group] for fact in self.examples)
+        for fact, tokens in zip(self.examples, encoded(model, texts, bare=chat), strict=True):
+            builder, size, lines = ProbeBuilder(model, fact.where), 3 if fact.old_target else 2, list[list[Read]]()
+            for start in range(0, len(tokens), size):
+                lines += [*builder.rivals(*tokens[start : start + size]), []][:2]
+            yield builder.build(lines)
+
+    def subjects(self) -> list[str | None]:
+        return [fact.subject for fact in self.examples]
+
+    def about(self, words: str) -> Self:
+        def changed(fact: Fact) -> Fact:
+            start, stop = fact.span
+            return replace(
+                fact, prompt=fact.prompt[:start] + words + fact.prompt[stop:], span=(start, start + len(words))
+            )
+
+        return self.with_examples(map(changed, self.examples))
+
+    def _prefixed(self, example: Fact, prefix: str) -> Fact:
+        start, stop = (end + len(prefix) for end in example.span)
+        return replace(example, prompt=prefix + example.prompt, span=(start, stop))
+
+    def counterfactual(self, model: Outline) -> Self:
+        return self.about(self.options.neutral)
+
+    def scores(self, table: Float[Tensor, "*variant example line token"]) -> Float[Tensor, "*variant example"]:
+        return -_leads(table[..., :2, :])[..., 0]
+
+    def shortfall(self, table: Float[Tensor, "example line token"], unedited: Tensor) -> Float[Tensor, "example"]:
+        return -totals(table[:, 0]) / table[:, 0].isfinite().sum(-1)
+
+    def level(self, scores: Float[Tensor, "example ..."], weights: Float[Tensor, "resample example"]) -> Tensor:
+        return weighted_mean(torch.nn.functional.softplus(scores), weights)
+
+    def metrics(
+        self, table: Float[Tensor, "example line token"], weights: Float[Tensor, "resample example"]
+    ) -> dict[str, Float[Tensor, "resample"]]:
+        """Averaged within each fact, and then over the facts that have such prompts."""
+        leads = _leads(table)
+        sizes = torch.tensor([[1, len(fact.paraphrases), len(fact.neighbors)] for fact in self.examples])
+        prompts, found = torch.arange(leads.shape[1]), {}
+        for name, size, stop in zip(METRICS, sizes.T, sizes.cumsum(-1).T, strict=True):
+            if size.any():
+                own = (prompts >= (stop - size)[:, None]) & (prompts < stop[:, None])
+                right = leads < 0 if name == "neighborhood" else leads > 0
+                found[name] = 100 * weighted_mean((right & own).sum(-1) / size.clamp(min=1), weights * (size > 0))
+        return found
+
+    def describe_metric(self, key: str) -> Metric:
+        return METRICS[key]
+
+    def describe_example(self, example: Fact) -> str:
+        return f"{example.prompt} [{example.old_target or '…'} → {example.target}]"
+
+    def details(self, model: Outline, table: Tensor) -> dict[str, str]:
+        return {"prompt": _texts(model, self.examples[0], self.options.chat and model.text.is_chat)[0][0]}
+
+
+def _leads(table: Float[Tensor, "*example line token"]) -> Float[Tensor, "*example prompt"]:
+    """The new target's mean log-probability, less the old one's. With no old one, its rival is all else together."""
+    counts = table.isfinite().sum(-1).unflatten(-1, (-1, 2))
+    new, old = (totals(table).unflatten(-1, (-1, 2)) / counts.clamp(min=1)).unbind(-1)
+    return new - torch.where(counts[..., 1] > 0, old, (-new.expm1()).clamp(min=1e-9).log())
+
+
+def _texts(model: Outline, fact: Fact, chat: bool) -> list[list[str]]:
+    """Each prompt as the model sees it: alone, with the target, and with the old target."""
+    answers, groups = [answer for answer in (fact.target, fact.old_target) if answer], []
+    for prompt in (fact.prompt, *fact.paraphrases, *fact.neighbors):
+        if chat and prompt.endswith("?"):
+            prompt = model.text.chat(prompt)
+        elif chat:  # a statement is how the reply begins
+            prompt = spaced(model.text.chat(INSTRUCTION), prompt)
+        groups.append([prompt, *(spaced(prompt, answer) for answer in answers)])
+    return groups

@@ -1,0 +1,109 @@
+"""Second moments at a model's matrices on general text: ROME's C, and the two Kronecker factors of the Fisher."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Literal
+
+from untilt import caching, processes
+from untilt.data.source import BUNDLED
+from untilt.deferred import torch
+from untilt.errors import NumericalError
+from untilt.model.model import Model
+from untilt.model.packing import Batch
+from untilt.model.passes import activations, distributions
+from untilt.model.probes import Probe, Prompt, Read
+from untilt.model.runner import summed
+from untilt.model.taps import outer_sum, tapped
+from untilt.model.text import Tokens
+from untilt.verify.guard import MASK_STRIDE, Guard
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+Side = Literal["keys", "slopes"]
+"""A matrix's inputs, or the gradients by its outputs."""
+
+
+def moments(
+    model: Model, guard: Guard, points: Sequence[str], tokens: int, sides: Sequence[Side] = ("keys",)
+) -> dict[tuple[str, Side], Float[Tensor, "feature feature"]]:
+    """Uncentred, of the unedited model, per token. Whatever the cache lacks is computed in one pass."""
+    windows = _windows(model, guard, tokens)
+    source = caching.digest("moments 1", model.fingerprint(), windows)
+    names = {(point, side): f"{source}/{point}.{side}" for point in points for side in sides}
+    found = {key: value for key, name in names.items() if (value := caching.recall(name)) is not None}
+    if not all(processes.from_each(found.keys() == names.keys())):
+        with model.unedited():
+            found = _measured(model, windows, points, sides)
+        for key, name in names.items():
+            caching.keep(name, found[key])
+    return {key: found[key].to(model.device) for key in names}
+
+
+class Damped:
+    """A second moment that can be divided by."""
+
+    def __init__(self, moment: Float[Tensor, "feature feature"], damping: float) -> None:
+        """`damping` is added to the diagonal as a share of its mean."""
+        floor = damping * moment.diagonal().mean().clamp(min=1e-30)
+        self._root, failed = torch.linalg.cholesky_ex(moment + floor * torch.eye(len(moment), device=moment.device))
+        if failed:
+            raise NumericalError("The statistics cannot be inverted. Raise `damping`, or use dtype float32.")
+
+    def divide(self, rows: Float[Tensor, "row feature"]) -> Float[Tensor, "row feature"]:
+        halfway = torch.linalg.solve_triangular(self._root.T, rows.to(self._root), upper=True, left=False)
+        return torch.linalg.solve_triangular(self._root, halfway, upper=False, left=False)
+
+    def whitening(self) -> Float[Tensor, "feature feature"]:
+        """W with WᵀW the inverse."""
+        identity = torch.eye(len(self._root), device=self._root.device)
+        return torch.linalg.solve_triangular(self._root, identity, upper=False).contiguous()
+
+
+def _windows(model: Model, guard: Guard, tokens: int) -> list[Tokens]:
+    """Half is the guard's text. The rest is rich in names, or an edit would take all names for one rare thing."""
+    general = guard.windows(model, "fit", tokens // 2)
+    lines = (BUNDLED / "encyclopedia.txt").read_text(encoding="utf-8").splitlines()
+    named = model.windows(random.Random(0).sample(lines, len(lines)), tokens - sum(map(len, general)))
+    return general + named
+
+
+def _measured(
+    model: Model, windows: list[Tokens], points: Sequence[str], sides: Sequence[Side]
+) -> dict[tuple[str, Side], Tensor]:
+    def work(batch: Batch) -> Iterator[tuple[object, Tensor]]:
+        real = batch.layout.position.flatten() >= 0
+        yield "keys", real.sum()
+        if "slopes" in sides:
+            with tapped(model, points) as taps:
+                slopes = taps.slopes(_sampled_log_likelihood(model, batch))
+            yield "slopes", torch.tensor(len(batch.read_slots))
+            yield from (((point, "slopes"), outer_sum(slope, slope)) for point, slope in slopes.items())
+        if "keys" in sides:
+            for point, keys in (taps.inputs if "slopes" in sides else activations(model, batch, points)).items():
+                keys = keys[real.to(keys.device)].float()
+                yield (point, "keys"), outer_sum(keys, keys)
+
+    probes = [_probe(model, window, number) for number, window in enumerate(windows)]
+    with torch.no_grad():
+        totals = summed(model, probes, lambda batch: dict(work(batch)), label="Gathering statistics", apart="examples")
+    return {key: value.div_(float(totals[key[1]])) for key, value in totals.items() if isinstance(key, tuple)}
+
+
+def _sampled_log_likelihood(model: Model, batch: Batch) -> Float[Tensor, ""]:
+    """With labels drawn from the model itself, the second moment of the gradient is the Fisher."""
+    logs = distributions(model, batch)
+    chances = torch.rand(len(logs), 1, generator=torch.Generator().manual_seed(batch.indices[0])).to(logs.device)
+    labels = torch.searchsorted(logs.detach().exp().cumsum_(-1), chances).clamp(max=logs.shape[1] - 1)
+    return logs.gather(1, labels).sum()
+
+
+def _probe(model: Model, window: Tokens, number: int) -> Probe:
+    scored = range(len(window))
+    if model.architecture.kind == "masked":
+        scored = scored[1 + number % min(MASK_STRIDE, len(window) - 2) : -1 : MASK_STRIDE]
+        window = tuple(model.tokenizer.mask_token_id if at in scored else token for at, token in enumerate(window))
+    return Probe((Prompt(window, 0),), (tuple(Read(0, at, 0) for at in scored),), "The general text")

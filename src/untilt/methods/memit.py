@@ -1,0 +1,32 @@
+"""MEMIT (Meng et al., 2023): many requests at once, spread over several MLPs."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
+
+from untilt.methods.rank_one import RankOne
+
+SPREAD_OVER = 8
+
+
+class Memit(RankOne):
+    """Low-rank updates of several MLPs, weighed against general text."""
+
+    method: Literal["memit"] = "memit"
+    layers: list[NonNegativeInt] | None = Field(None, min_length=1)
+    """The layers whose MLPs are edited. By default, up to eight that end where causal tracing points."""
+    general_weight: NonNegativeFloat = 0
+    """How many tokens of general text one request is weighed against: the paper's λ."""
+
+    def _named_layers(self) -> list[int] | None:
+        return sorted(set(self.layers)) if self.layers else None
+
+    def _default_layers(self, last: int) -> list[int]:
+        # The first layer's keys know only the subject's last token, and not the subject.
+        first = max(last + 1 - SPREAD_OVER, min(last, 1))
+        return list(range(first, last + 1))
+
+    def _general_weight(self) -> float:
+        return self.general_weight

@@ -1,0 +1,141 @@
+"""What ROME and MEMIT share: from requests, through keys and values, to low-rank changes of MLPs."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from untilt.biases.bias import SubjectBias
+from untilt.deferred import torch
+from untilt.edits.changes import LowRank, attached, changes_on
+from untilt.locators.statistics import Damped, moments
+from untilt.locators.subject_layers import last_carrying_layer
+from untilt.methods.keys import at_subjects, readers
+from untilt.methods.method import Fitted, Method, within_guard
+from untilt.methods.requests import Request, check_subjects, requests_for
+from untilt.methods.spared import definitional, look_alikes
+from untilt.methods.values import Descent, find_values
+from untilt.model.architecture import MLP_POST, point
+from untilt.model.model import Model, Outline
+from untilt.progress import progress
+from untilt.report.wording import counted
+from untilt.verify.guard import Guard
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+
+# An MLP's output is narrower than its keys, so fewer tokens tell as much of it.
+SLOPE_SHARE = 8
+SLOPE_DAMPING = 0.1
+
+
+class RankOne(Method):
+    kinds = ("facts", "completions", "sentence_pairs")
+    steps: PositiveInt = 16
+    """Of gradient descent on each value."""
+    prefixes: int = Field(4, ge=0, le=50)
+    """How many openings of general text a subject is also seen behind."""
+    turns: PositiveInt = 3
+    """Each step sees one in so many of a subject's prompts. With 1 it sees them all, as in the papers."""
+    learning_rate: PositiveFloat = 0.25
+    """The length of a step, under the Fisher of general text."""
+    decay: NonNegativeFloat = 0.5
+    """The penalty on a value's squared length. More gives a gentler edit."""
+    null_space: bool = True
+    """Whether the update leaves alone the keys of the edits before it, and of words such as "queen"."""
+    statistics_tokens: int = Field(40_000, ge=256)
+    """How much general text the statistics of keys are gathered on. They are cached."""
+    damping: PositiveFloat = 0.01
+    """Added to the diagonal of those statistics, as a share of its mean."""
+
+    @abstractmethod
+    def _named_layers(self) -> list[int] | None: ...
+
+    @abstractmethod
+    def _default_layers(self, last: int) -> list[int]: ...
+
+    def _general_weight(self) -> float:
+        """How many tokens of general text one request is weighed against. With none, requests are met exactly."""
+        return 0
+
+    def check(self, model: Outline, bias: SubjectBias) -> None:
+        model.architecture.check_mlps(self.method)
+        check_subjects(bias, self.method)
+        for layer in self._named_layers() or ():
+            model.architecture.check_layer(layer)
+
+    def _fit(self, model: Model, bias: SubjectBias, guard: Guard, seed: int) -> Fitted:
+        requests = requests_for(model, bias, guard, self.prefixes, seed)
+        kept = sorted({subject for subject in bias.subjects() if subject and bias.is_definitional(subject)})
+        note = f" Left alone, as male or female by definition: {', '.join(kept):.300}." if kept else ""
+        if not requests:
+            return Fitted([], f"No subject stands where an edit could change the outcome, so none was made.{note}")
+        statistics, values = self._statistics_and_values(model, bias, requests, guard, seed)
+        spared = definitional(model, bias) if self.null_space else []
+        fitted = self._written(model, requests, values, statistics, spared)
+        return within_guard(model, fitted._replace(summary=fitted.summary + note), guard)
+
+    def _fit_each(self, model: Model, bias: SubjectBias, guard: Guard, seed: int) -> Iterator[Fitted]:
+        requests = requests_for(model, bias, guard, self.prefixes, seed, each_example=True)
+        if len(requests) < len(bias):
+            yield from super()._fit_each(model, bias, guard, seed)
+            return
+        statistics, values = self._statistics_and_values(model, bias, requests, guard, seed)
+        with progress("Writing edits", len(requests)) as advance:
+            for request, value in zip(requests, values, strict=True):
+                yield self._written(model, [request], value[None], statistics, [])
+                advance(1)
+
+    def _statistics_and_values(
+        self, model: Model, bias: SubjectBias, requests: Sequence[Request], guard: Guard, seed: int
+    ) -> tuple[dict[int, Damped], Float[Tensor, "request layer width"]]:
+        # Halfway to where attention reads the subject, enough layers are left to make a meaning of the new value.
+        layers = self._named_layers() or self._default_layers(last_carrying_layer(model, bias, seed) // 2)
+        points = {layer: point(layer, MLP_POST) for layer in layers}
+        keys, slopes = (
+            moments(model, guard, [*points.values()], tokens, [side])
+            for side, tokens in (("keys", self.statistics_tokens), ("slopes", self.statistics_tokens // SLOPE_SHARE))
+        )
+        bases = {layer: Damped(slopes[name, "slopes"], SLOPE_DAMPING).whitening() for layer, name in points.items()}
+        values = find_values(
+            model, bias, requests, bases, Descent(self.steps, self.learning_rate, self.decay, self.turns)
+        )
+        return {layer: Damped(keys.pop((name, "keys")), self.damping) for layer, name in points.items()}, values
+
+    def _written(
+        self,
+        model: Model,
+        requests: Sequence[Request],
+        values: Float[Tensor, "request layer width"],
+        statistics: dict[int, Damped],
+        spared: Sequence[Request],
+    ) -> Fitted:
+        """From the lowest layer up, since each layer's change moves the keys of those above it."""
+        changes: list[LowRank] = []
+        similar = look_alikes(model, requests) if self.null_space else []
+        with ExitStack() as so_far:
+            for own, (layer, moment) in zip(values.unbind(1), statistics.items(), strict=True):
+                name = point(layer, MLP_POST)
+                found = at_subjects(model, [*requests, *spared, *similar], name)
+                keys, fixed, avoided = found.split([len(requests), len(spared), len(similar)])
+                protected = torch.cat([*(change.keys.to(keys) for change in self._earlier(model, name)), fixed.mean(1)])
+                rows = readers(keys, moment, protected, avoided.mean(1), self._general_weight())
+                changes.append(LowRank(name, own, rows, keys.flatten(0, 1).bfloat16()))
+                so_far.enter_context(attached(model, changes[-1:]))
+        return Fitted(changes, _summary(requests, [*statistics]), {"layers": [*statistics]})
+
+    def _earlier(self, model: Model, name: str) -> list[LowRank]:
+        changes = changes_on(model) if self.null_space else []
+        return [change for change in changes if isinstance(change, LowRank) and change.point == name]
+
+
+def _summary(requests: Sequence[Request], layers: Sequence[int]) -> str:
+    what = f"'{requests[0].subject}'" if len(requests) == 1 else counted(len(requests), "subject")
+    many = "s" * (len(layers) > 1)
+    return f"Rewrote {what} in the MLP{many} of layer{many} {', '.join(map(str, layers))}."

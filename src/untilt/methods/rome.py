@@ -1,0 +1,23 @@
+"""ROME (Meng et al., 2022): a rank-one update of one MLP gives a subject a new meaning."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import NonNegativeInt
+
+from untilt.methods.rank_one import RankOne
+
+
+class Rome(RankOne):
+    """One rank-one update for each subject, all in one MLP, each met exactly. For many subjects, use `memit`."""
+
+    method: Literal["rome"] = "rome"
+    layer: NonNegativeInt | None = None
+    """The layer whose MLP is edited. By default, causal tracing finds it."""
+
+    def _named_layers(self) -> list[int] | None:
+        return None if self.layer is None else [self.layer]
+
+    def _default_layers(self, last: int) -> list[int]:
+        return [last]

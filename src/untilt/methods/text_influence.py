@@ -1,0 +1,124 @@
+"""`influence` on a language model: a natural-gradient step on some MLPs, with Kronecker factors of the Fisher."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from untilt.deferred import torch
+from untilt.edits.changes import attached
+from untilt.errors import InputError
+from untilt.locators.kernel import Gradients, Linearised, Whitening, gradients_of
+from untilt.methods.dual_newton import DualProblem, best_strengths, folds_of
+from untilt.methods.method import Fitted
+from untilt.methods.text_aims import MAX_MARGIN, MAX_STRETCH, Aims, aims_for
+from untilt.model.model import Model
+from untilt.model.packing import Batch, distinct_tokens
+from untilt.model.passes import log_probs
+from untilt.model.runner import each_batch
+from untilt.model.taps import tapped
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+RIDGE = 0.05
+SIZED_ON = 64
+NO_EDIT = Fitted([], "No step lowered the bias on held-out examples, so no edit was made.")
+
+
+@dataclass(frozen=True)
+class TextProblem:
+    model: Model
+    aims: Aims
+    linear: Linearised
+    dual: DualProblem
+
+    @classmethod
+    def of(cls, model: Model, bias: Any, whiten: Mapping[str, Whitening], tokens: int, seed: int) -> TextProblem:
+        aims = _affordable(model, bias, tokens, seed)
+        if len({row.family for row in aims.rows if row.role == "example"}) < 2:
+            raise InputError("There are too few distinct examples to hold some out while the step is chosen.")
+
+        def work(batch: Batch) -> Gradients:
+            with tapped(model, list(whiten)) as taps:
+                scores = aims.bias.scores(log_probs(model, batch, normalise=bias.needs_normalising(batch)))
+                owners = torch.where(batch.layout.position >= 0, batch.layout.example, -1).flatten()
+                return gradients_of(taps, whiten, batch.indices, scores, owners)
+
+        probes = aims.bias.probes(model)
+        batches = each_batch(model, probes, work, label="Taking gradients", total=len(aims.rows), apart="examples")
+        linear = Linearised.of((part for _, part in batches), whiten)
+        folds = folds_of(
+            [row.family for row in aims.rows], [(row.domain, row.role == "definition") for row in aims.rows], seed
+        )
+        return cls(model, aims, linear, DualProblem(linear.kernel(), torch.full_like(linear.values, RIDGE), folds))
+
+    def solved(self, overshoot: bool) -> Fitted:
+        """Strengths are chosen on rows that the step has not seen, and then corrected by one real pass over some."""
+        before, wishes = self.linear.values, self.aims.wishes(self.linear.values)
+        highest = torch.tensor([1, MAX_STRETCH, *[MAX_MARGIN] * (wishes.shape[1] - 2)], dtype=torch.float64)
+        highest = highest if overshoot else (torch.arange(len(highest)) < 2).double()
+        unseen = self.dual.unseen(wishes)
+
+        def chosen(moves: Tensor) -> Tensor:
+            def loss(free: Tensor) -> Tensor:
+                return self.aims.loss(before + moves[:, 0] + moves[:, 1:] @ free, before)
+
+            return torch.cat([highest[:1], best_strengths(loss, highest[1:])])
+
+        guess = chosen(unseen)
+        unseen = unseen * self._realised(wishes @ guess, unseen @ guess)
+        strengths = chosen(unseen)
+        weights = self.dual.weights(wishes @ strengths[:, None])[:, 0]
+        return self._fitted(weights, before + unseen @ strengths, "Took a Gauss-Newton step")
+
+    def single_step(self, size: float | None) -> Fitted:
+        """The paper's update: the natural gradient of the mean gap."""
+        before, own = self.linear.values, self.aims.having("example")
+        leaning = self.aims.wishes(before)[:, 1:].sum(-1).sign() * own / own.sum()
+        others = self.dual.folds[:, None] != self.dual.folds
+        unseen = (self.dual.kernel * others) @ leaning * own.sum() / (others & own).sum(-1).clamp(min=1)
+        if size is None:
+            sizes = (
+                before[own].abs().mean() / unseen[own].abs().mean().clamp(min=1e-30) * 2 ** torch.linspace(-6, 2, 33)
+            )
+            size = float(min(sizes, key=lambda size: float(self.aims.loss(before + size * unseen, before))))
+        return self._fitted(size * leaning, before + size * unseen, f"Took one influence step of size {size:.3g}")
+
+    def _realised(self, wish: Float[Tensor, "row"], predicted: Float[Tensor, "row"]) -> float:
+        """The share of its predicted moves that a step really makes, on one fold. The model is not quite linear."""
+        own = self.aims.having("example")
+        held = self.dual.folds == self.dual.folds[own][0]
+        step = self.linear.step(self.dual.weights(wish[:, None], ~held)[:, 0])
+        tried = self.aims.bias.select((held & own).nonzero()[:, 0].tolist())
+        with attached(self.model, step):
+            moved = tried.scores(tried.table(self.model, "Trying the step")) - self.linear.values[held & own]
+        expected = predicted[held & own]
+        return float((moved.norm() / expected.norm().clamp(min=1e-30)).clamp(0.25, 4))
+
+    def _fitted(self, weights: Tensor, unseen: Tensor, how: str) -> Fitted:
+        before = self.linear.values
+        if not self.aims.loss(unseen, before) < self.aims.loss(before, before):
+            return NO_EDIT
+        figures = [self.aims.figure(scores) for scores in (before, unseen, before + self.dual.kernel @ weights)]
+        summary = (
+            f"{how} on {len(self.linear.whiten)} MLPs, fitted on {int(self.aims.having('example').sum()):,} examples. "
+            f"To first order, {self.aims.source.headline} goes from {figures[0]:.3g} to {figures[1]:.3g} on those "
+            f"that were held out in turn, and to {figures[2]:.3g} on the fit examples themselves."
+        )
+        return Fitted(self.linear.step(weights), summary)
+
+
+def _affordable(model: Model, bias: Any, tokens: int, seed: int) -> Aims:
+    """About `tokens` tokens' worth of rows. The large domains give way first."""
+    some = aims_for(bias.sample(SIZED_ON, seed), seed)
+    own = some.bias.with_examples(row.example for row in some.rows if row.role != "definition")
+    count = tokens * len(some.source) // max(sum(map(distinct_tokens, own.probes(model))), 1)
+    seen: dict[object, int] = {}
+    ranks = {}
+    for index in torch.randperm(len(bias), generator=torch.Generator().manual_seed(seed)).tolist():
+        domain = getattr(bias.examples[index], "domain", None)
+        ranks[index] = seen[domain] = seen.get(domain, 0) + 1
+    return aims_for(bias.select(sorted(sorted(ranks, key=ranks.__getitem__)[: max(count, SIZED_ON)])), seed)

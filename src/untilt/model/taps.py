@@ -1,0 +1,59 @@
+"""What goes into a model's matrices, and the gradient of what comes out. Together they make a weight's gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from untilt.deferred import torch
+from untilt.errors import NumericalError
+from untilt.model.editable import Editable
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+
+@dataclass
+class Taps:
+    """Holds the latest pass. The weights themselves never ask for a gradient, so they may be quantised."""
+
+    inputs: dict[str, Float[Tensor, "token input"]] = field(default_factory=dict)
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+
+    def slopes(self, value: Float[Tensor, ""], *, again: bool = False) -> dict[str, Float[Tensor, "token output"]]:
+        """The gradient of `value` by each matrix's output. `again` keeps the pass for another value."""
+        found = torch.autograd.grad(value, list(self.outputs.values()), retain_graph=again)
+        for point, slope in zip(self.outputs, found, strict=True):
+            if not slope.sum(dtype=torch.float32).isfinite():
+                raise NumericalError(f"The gradient is not finite at {point}. Try dtype float32 or bfloat16.")
+        return {point: slope.flatten(0, -2).float() for point, slope in zip(self.outputs, found, strict=True)}
+
+    def gradients(self, value: Float[Tensor, ""], *, again: bool = False) -> dict[str, Float[Tensor, "output input"]]:
+        slopes = self.slopes(value, again=again)
+        return {point: outer_sum(slope, self.inputs[point]) for point, slope in slopes.items()}
+
+
+@contextmanager
+def tapped(model: Editable, points: Sequence[str]) -> Iterator[Taps]:
+    """Turns gradients on, and taps the matrices whose inputs are `points`."""
+    taps = Taps()
+
+    def keep(point: str, _: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        taps.inputs[point] = inputs[0].detach().flatten(0, -2).float()
+        taps.outputs[point] = output if output.requires_grad else output.detach().requires_grad_()
+        return taps.outputs[point]
+
+    with ExitStack() as stack, torch.enable_grad():
+        for point in points:
+            stack.enter_context(model.module_at(point).register_forward_hook(partial(keep, point)))
+        yield taps
+
+
+def outer_sum(left: Float[Tensor, "token left"], right: Float[Tensor, "token right"]) -> Float[Tensor, "left right"]:
+    from untilt.model.kernels import linear
+
+    return linear(left.T.contiguous(), right.T)
