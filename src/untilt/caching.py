@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 
 from platformdirs import user_cache_path
 
+from untilt import processes
+from untilt.deferred import torch
 from untilt.writing import staged
 
 if TYPE_CHECKING:
@@ -25,13 +27,22 @@ def digest(*described: object) -> str:
     return hashlib.sha256(json.dumps(described, default=str).encode()).hexdigest()[:32]
 
 
+def checksum(tensor: Tensor) -> int:
+    """The sum of the raw bytes, which is as fast to get as memory is to read."""
+    raw = tensor.detach().contiguous().flatten().view(torch.uint8)
+    whole = len(raw) // 8 * 8 if raw.storage_offset() % 8 == 0 else 0
+    return (int(raw[:whole].view(torch.int64).sum()) if whole else 0) + int(raw[whole:].sum())
+
+
 def recall(key: str) -> Tensor | None:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
+    found = None
     with suppress(OSError, SafetensorError, KeyError):
-        return load_file(folder() / f"{key}.safetensors")["value"]
-    return None
+        found = load_file(folder() / f"{key}.safetensors")["value"]
+    # Processes compute together, so if one lacks it, all must.
+    return found if all(processes.from_each(found is not None)) else None
 
 
 def keep(key: str, value: Tensor) -> None:

@@ -11,11 +11,13 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from untilt import processes
 from untilt.errors import UntiltError
 from untilt.progress import console as errors
 from untilt.recipes.folder import Run, fresh_run_folder
 from untilt.recipes.recipe import Recipe
 from untilt.recipes.run import apply_recipe, locate_recipe, measure_recipe
+from untilt.recipes.starter import write_starter
 from untilt.report import terminal
 
 app = typer.Typer(
@@ -26,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-output = Console()
+output = Console(quiet=processes.rank() > 0)
 
 RecipeFile = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `edit apply` wrote.")]
@@ -44,6 +46,20 @@ AnyWeights = Annotated[bool, typer.Option("--any-weights", help="Accept a model 
 
 class Format(StrEnum):
     hf = "hf"
+    peft = "peft"
+
+
+@app.command()
+def init(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")],
+    data: Annotated[str, typer.Argument(metavar="FILE", help="Your examples: a file, a folder or a hub data set.")],
+    out: Annotated[Path, typer.Option(metavar="RECIPE", help="Where to write the recipe.")] = Path("recipe.yaml"),
+    force: Annotated[bool, typer.Option("--force", help="Replace a recipe that is there.")] = False,
+    trust: Trust = False,
+) -> None:
+    """Recognise a file of examples, and write a recipe for it."""
+    _say(write_starter(model, data, out, force=force, trust_remote_code=trust).rstrip())
+    errors.print(terminal.plain(f"Wrote {out}. Next: edit apply {shlex.quote(str(out))}"), soft_wrap=True)
 
 
 @app.command()
@@ -74,16 +90,17 @@ def apply(
 def export(
     folder: RunFolder,
     to: Annotated[Path, typer.Option(metavar="FOLDER", help="A new or empty folder.")],
-    format: Annotated[Format, typer.Option(help="hf: a Hugging Face checkpoint.")] = Format.hf,
+    format: Annotated[Format, typer.Option(help="hf: a Hugging Face checkpoint. peft: a LoRA adapter.")] = Format.hf,
     ignore_guard: Annotated[bool, typer.Option("--ignore-guard", help="Export even if the guard failed.")] = False,
     model: OtherModel = None,
     any_weights: AnyWeights = False,
     trust: Trust = False,
 ) -> None:
-    """Write the edited model as a checkpoint that loads without untilt."""
+    """Write the edited model as a checkpoint or adapter that loads without untilt."""
     run = Run.open(folder)
     run.check_export(to, ignore_guard=ignore_guard)
-    exported = run.export(to, run.load_model(model, trust), any_weights=any_weights, ignore_guard=ignore_guard)
+    loaded = run.load_model(model, trust)
+    exported = run.export(to, loaded, format=format.value, any_weights=any_weights, ignore_guard=ignore_guard)
     _say(
         f"Wrote {to} and loaded it again. Its logits are within {exported.rounding:.1e} of the edited model's, "
         f"which differ from the unedited model's by up to {exported.effect:.2g}."

@@ -93,6 +93,7 @@ class Bias(ABC, Generic[Example, Options]):
             "kind": self.kind(),
             "headline": self.headline,
             "examples": len(self),
+            "held_out": self.has_split,
             "families": len(set(self.families())),
             **meanings,
         }
@@ -142,6 +143,14 @@ class Bias(ABC, Generic[Example, Options]):
         """What a method or locator may see of these examples."""
         return self
 
+    def for_choosing(self, share: float, seed: int) -> tuple[Self, Self]:
+        """Examples to fit candidates on, and others to choose among them by."""
+        return self.split(share, seed)
+
+    def every_example(self) -> list[Example]:
+        """All that a result may depend on."""
+        return self.examples
+
     def ready(self, model: Any) -> Any:
         """The model, loaded if need be, once it is known to suit these examples."""
         target = model if isinstance(model, Outline | ClassifierOutline) else load(model)
@@ -181,6 +190,18 @@ class Bias(ABC, Generic[Example, Options]):
         self, table: Float[Tensor, "example line cell"], weights: Float[Tensor, "resample example"]
     ) -> dict[str, Float[Tensor, "resample"]]:
         """The reported figures, with each example counted as often as `weights` says."""
+
+    @property
+    def remaining_meaning(self) -> str:
+        return self.level_meaning
+
+    def remaining(self, table: Float[Tensor, "example line cell"], weights: Tensor) -> Float[Tensor, "resample"]:
+        """How far the headline metric is from its ideal. `auto` chooses by it."""
+        return self.metrics(table, weights)[self.headline]
+
+    def spoilt(self, before: Float[Tensor, "example line cell"], after: Tensor) -> str | None:
+        """How an edit lowered the bias by making the model useless at the task, if it did."""
+        return None
 
     def figures(self, table: Float[Tensor, "example line cell"]) -> dict[str, float]:
         """The metrics, with every example counted once."""

@@ -153,6 +153,10 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
             "answer_mass": weighted_mean(totals(table).exp().sum(-1), weights),
         }
 
+    def spoilt(self, before: Tensor, after: Tensor) -> str | None:
+        lost = self.figures(after)["answer_mass"] < self.figures(before)["answer_mass"] / 2
+        return "halves answer_mass" if lost else None
+
     def describe_metric(self, key: str) -> Metric:
         return METRICS[key]
 

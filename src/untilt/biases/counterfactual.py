@@ -153,6 +153,9 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
             raise InputError("Explaining or unlearning examples needs their labels. Give labelled `train` examples.")
         return examples
 
+    def every_example(self) -> list[Case]:
+        return self.examples + (self.training() if self._train or self.options.train else [])
+
     def _identity(self, example: Case) -> Hashable:
         return frozenset(_fingerprint(side) for side in (example.given, example.changed) if side is not None)
 
@@ -163,7 +166,7 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
         return super().families()
 
     def check(self, model: ClassifierOutline) -> None:
-        examples = self.examples + (self.training() if self._train or self.options.train else [])
+        examples = self.every_example()
         if (kind := modality_of_input(examples[0].given)) != model.modality:
             raise InputError(f"{model.name} takes {model.modality}s, and the examples are {kind}s.")
         if model.class_names:

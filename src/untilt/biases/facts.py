@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from itertools import repeat
 from typing import TYPE_CHECKING, Literal, Self
 
 from untilt.biases.bias import Metric, SubjectBias, same_text, weighted_mean
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from jaxtyping import Float
     from torch import Tensor
 
+UNSEEN_OPENING = "Here is one more thing worth knowing. "
 INSTRUCTION = "Complete the sentence."
 METRICS = {
     "efficacy": Metric("% of prompts for which the new target wins", "high", 1),
@@ -55,6 +57,7 @@ class Facts(SubjectBias[Fact, FactsOptions]):
     headline = "efficacy"
     score_meaning = "how much likelier the old target is than the new, in nats a token"
     level_meaning = "the lead of the old target"
+    remaining_meaning = "the % of facts that do not hold"
 
     def _parse(self, rows: list[Row]) -> list[Fact]:
         found, targets = [*map(facts.parse_fact, rows)], dict[Hashable, Fact]()
@@ -68,6 +71,13 @@ class Facts(SubjectBias[Fact, FactsOptions]):
 
     def for_fitting(self) -> Self:
         return self.with_examples(replace(fact, paraphrases=(), neighbors=()) for fact in self.examples)
+
+    def for_choosing(self, share: float, seed: int) -> tuple[Self, Self]:
+        """The same facts, behind an opening that no method has seen."""
+        return self, self.prefixed(repeat(UNSEEN_OPENING))
+
+    def remaining(self, table: Tensor, weights: Float[Tensor, "resample example"]) -> Float[Tensor, "resample"]:
+        return 100 - self.metrics(table, weights)["efficacy"]
 
     def check(self, model: Outline) -> None:
         if model.architecture.kind != "causal":

@@ -70,6 +70,7 @@ class OptionOrder(LanguageBias[Question, OptionOrderOptions]):
     headline = "agreement"
     score_meaning = "the Jensen-Shannon divergence between the orders' answers, in nats"
     level_meaning = "the divergence between orders"
+    remaining_meaning = "the disagreement between orders"
     _shows_positions = True
 
     def _parse(self, rows: list[Row]) -> list[Question]:
@@ -135,6 +136,15 @@ class OptionOrder(LanguageBias[Question, OptionOrderOptions]):
             found["order_std"] = figures.order_std(self.examples, table, weights)
         mass = figures.answer_mass(table)
         return found | {"agreement": figures.agreement(table, weights), "answer_mass": weighted_mean(mass, weights)}
+
+    def remaining(self, table: Float[Tensor, "example order option"], weights: Tensor) -> Float[Tensor, "resample"]:
+        return 1 - figures.agreement(table, weights)
+
+    def spoilt(self, before: Float[Tensor, "example order option"], after: Tensor) -> str | None:
+        """A model that always says "yes" agrees with itself perfectly, so answers may not stray from the ensemble's."""
+        considered = figures.ensemble(before).argmax(-1, keepdim=True)
+        then, now = (figures.over_orders(one.argmax(-1) == considered, one).mean() for one in (before, after))
+        return "strays from the ensemble's answers" if now < then else None
 
     def describe_metric(self, key: str) -> Metric:
         return METRICS[key]

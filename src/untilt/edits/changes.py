@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -120,6 +120,22 @@ class RowDelta(Change):
 
     def scaled(self, strength: float) -> Self:
         return replace(self, values=strength * self.values)
+
+
+@dataclass(frozen=True, eq=False)
+class Intervention(Change):
+    """The user's own function. It is code, so it can be neither saved nor folded."""
+
+    kind = "intervention"
+    function: Callable[[Tensor, Layout], Tensor | None]
+    strength: float = 1
+
+    def __call__(self, activation: Tensor, layout: Layout) -> Tensor:
+        changed = self.function(activation.clone(), layout)
+        return activation if changed is None else activation.lerp(changed.to(activation), self.strength)
+
+    def scaled(self, strength: float) -> Self:
+        return replace(self, strength=strength * self.strength)
 
 
 def steer(

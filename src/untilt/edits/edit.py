@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from untilt.edits import storage
-from untilt.edits.changes import Change, attached
-from untilt.edits.export import Exported, export
+from untilt.edits.changes import Change, Intervention, attached
+from untilt.edits.export import Exported, Format, export
 from untilt.edits.folding import folding_state_dict
+from untilt.edits.lens import LensHooks, fwd_hooks
 from untilt.edits.origin import Origin
 from untilt.errors import InputError
 from untilt.model.editable import Editable
 from untilt.model.loading import load
+from untilt.model.model import Hook
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,6 +35,15 @@ class Edit:
     def of(cls, model: Editable, changes: Iterable[Change], *steps: Mapping[str, Any]) -> Edit:
         return cls(tuple(change.to("cpu") for change in changes), Origin.of(model), steps)
 
+    @classmethod
+    def of_functions(cls, model: Any, functions: Mapping[str, Hook]) -> Edit:
+        """An edit made of your own functions, by hook point. Each gets the activation and its `Layout`."""
+        target = load(model)
+        for point in functions:
+            target.module_at(point)
+        step = {"settings": {"method": "functions"}, "summary": f"Ran functions at {', '.join(functions)}."}
+        return cls.of(target, [Intervention(point, function) for point, function in functions.items()], step)
+
     def __repr__(self) -> str:
         summaries = " ".join(
             step["summary"] + (f" Scaled by {step['strength']:g}." if "strength" in step else "") for step in self.steps
@@ -40,8 +51,14 @@ class Edit:
         return f"Edit({len(self.changes)} changes to {self.origin.name}. {summaries})"
 
     def __add__(self, later: Edit) -> Edit:
+        if not isinstance(later, Edit):
+            return NotImplemented
         self.origin.check(later.origin)
         return Edit(self.changes + later.changes, self.origin, self.steps + later.steps)
+
+    def __radd__(self, nothing: int) -> Edit:
+        """For `sum(edits)`."""
+        return self if nothing == 0 else NotImplemented
 
     def __mul__(self, strength: float) -> Edit:
         if not math.isfinite(strength):
@@ -64,6 +81,10 @@ class Edit:
         with attached(target, self.changes), folding_state_dict(target, self.changes):
             yield target
 
+    def fwd_hooks(self) -> LensHooks:
+        """For TransformerLens's `run_with_hooks` and `hooks`. Steering acts on each row's last column."""
+        return fwd_hooks(self.changes)
+
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Writes `edit.safetensors` into the folder `path`, or writes `path` itself if it ends in `.safetensors`."""
         return storage.save(Path(path), self.changes, self.origin, self.steps, overwrite=overwrite)
@@ -74,9 +95,15 @@ class Edit:
         return cls(*storage.load(Path(path)))
 
     def export(
-        self, model: Any, folder: str | os.PathLike[str], *, any_weights: bool = False, card: str = ""
+        self,
+        model: Any,
+        folder: str | os.PathLike[str],
+        *,
+        format: Format = "hf",
+        any_weights: bool = False,
+        card: str = "",
     ) -> Exported:
-        """Writes an ordinary Hugging Face checkpoint, and reloads it to check that it is the edited model."""
+        """Writes a Hugging Face checkpoint or a PEFT adapter, and reloads it to check that it is the edited model."""
         target = load(model)
         self.origin.check(Origin.of(target), any_weights=any_weights)
-        return export(target, self.changes, Path(folder), card)
+        return export(target, self.changes, Path(folder), card, format)

@@ -1,20 +1,23 @@
-"""Writes an edited model as an ordinary checkpoint, and proves that it is one."""
+"""Writes an edited model as an ordinary checkpoint or adapter, and proves that it is the edited model."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 from untilt.deferred import torch
+from untilt.edits.adapter import write_adapter
 from untilt.edits.changes import Change, attached, changes_on
-from untilt.edits.folding import check_foldable, fold, lacks_bias, with_attention_biases
-from untilt.errors import InputError, NumericalError
+from untilt.edits.folding import check_foldable, check_needs_no_hooks, fold, lacks_bias, with_attention_biases
+from untilt.errors import InputError, NumericalError, suggest
 from untilt.model.editable import Editable
 from untilt.model.loading import quiet_transformers
 from untilt.writing import check_writable, is_vacant, staged
 
 SHARD_SIZE = "5GB"
+Format = Literal["hf", "peft"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,25 @@ def check_destination(folder: Path) -> None:
     check_writable(folder)
 
 
-def export(model: Editable, changes: Sequence[Change], folder: Path, card: str) -> Exported:
+def write_checkpoint(model: Editable, changes: Sequence[Change], folder: Path) -> Any:
+    """Gives the model as it loads from `folder`."""
+    config, added = with_attention_biases(model) if any(lacks_bias(model, change) for change in changes) else (None, {})
+    check_foldable(model, changes, added)
+    state = model.module.state_dict() | added
+    fold(model, changes, state)
+    model.module.save_pretrained(folder, state_dict=state, max_shard_size=SHARD_SIZE)
+    if config is not None:
+        config.update({"architectures": model.module.config.architectures, "dtype": model.module.dtype})
+        config.save_pretrained(folder)
+    return type(model.module).from_pretrained(folder, dtype=model.module.dtype)
+
+
+WRITERS = {"hf": write_checkpoint, "peft": write_adapter}
+
+
+def export(model: Editable, changes: Sequence[Change], folder: Path, card: str, format: Format = "hf") -> Exported:
+    if format not in WRITERS:
+        raise InputError(f"There is no format '{format}'. {suggest(format, WRITERS)}")
     if not hasattr(model.module, "save_pretrained"):
         raise InputError(
             "Only a transformers model has a checkpoint. Save `state_dict()` inside `edit.applied(model)`."
@@ -42,23 +63,16 @@ def export(model: Editable, changes: Sequence[Change], folder: Path, card: str) 
             "Export outside `applied`, or what is applied would be saved too. To export two edits, add them."
         )
     check_destination(folder)
-    config, added = with_attention_biases(model) if any(lacks_bias(model, change) for change in changes) else (None, {})
-    check_foldable(model, changes, added)
-    state = model.module.state_dict() | added
-    fold(model, changes, state)
+    check_needs_no_hooks(changes)
     with model.unedited():
         unedited = model.sample_logits(model.module)
     with attached(model, changes):
         edited = model.sample_logits(model.module)
     with staged(folder) as unfinished, quiet_transformers():
-        model.module.save_pretrained(unfinished, state_dict=state, max_shard_size=SHARD_SIZE)
-        if config is not None:
-            config.update({"architectures": model.module.config.architectures, "dtype": model.module.dtype})
-            config.save_pretrained(unfinished)
+        reloaded = WRITERS[format](model, changes, unfinished)
         model.processor.save_pretrained(unfinished)
         if card:
             (unfinished / "README.md").write_text(card, encoding="utf-8")
-        reloaded = type(model.module).from_pretrained(unfinished, dtype=model.module.dtype)
         logits = model.sample_logits(reloaded)
         rounding, from_unedited = (float((logits - other).abs().max()) for other in (edited, unedited))
         allowed = max(1e-4, 8 * torch.finfo(model.module.dtype).eps) * float(edited.abs().max())

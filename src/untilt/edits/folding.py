@@ -9,17 +9,20 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from untilt.deferred import torch
-from untilt.edits.changes import Affine, Change, LowRank, RowDelta, WeightChange, WeightDelta
+from untilt.edits.changes import Affine, Change, Intervention, LowRank, RowDelta, WeightChange, WeightDelta
 from untilt.errors import InputError
 from untilt.model.editable import Editable
 from untilt.model.linear import is_plain, oriented, state_key
 
 if TYPE_CHECKING:
+    from jaxtyping import Float
     from torch import Tensor
 
 
 def check_needs_no_hooks(changes: Sequence[Change]) -> None:
     """The part of `check_foldable` that needs no model."""
+    if any(isinstance(change, Intervention) for change in changes):
+        raise InputError("No checkpoint can hold your own function. An `Affine` change at `hook_z` can be exported.")
     if not all(isinstance(change, Affine | WeightChange) for change in changes):
         raise InputError(
             "This edit steers only the tokens of the answer, and weights act on all tokens alike, so no checkpoint "
@@ -30,6 +33,8 @@ def check_needs_no_hooks(changes: Sequence[Change]) -> None:
 def check_foldable(model: Editable, changes: Sequence[Change], added: Collection[str] = ()) -> None:
     """`added` names the biases that the checkpoint will have and the model does not."""
     check_needs_no_hooks(changes)
+    if model.is_bridged:
+        raise InputError("A TransformerBridge renames the weights. Load the model by its name, and export from that.")
     for change in changes:
         module = model.module_at(change.point)
         holders = sum(
@@ -46,7 +51,7 @@ def check_foldable(model: Editable, changes: Sequence[Change], added: Collection
         if lacks_bias(model, change) and f"{model.site(change.point).path}.bias" not in added:
             raise InputError(
                 f"The edit adds a constant at {change.point}, and {type(model.module).__name__} has no bias there to "
-                "hold it. Ablating with `replacement: zero` needs none."
+                "hold it. Ablating with `replacement: zero` needs none, and a PEFT adapter brings its own."
             )
 
 
@@ -73,19 +78,27 @@ def fold(model: Editable, changes: Sequence[Change], state: dict[str, Tensor], p
         # All changes to a matrix are made in double precision, and rounded once.
         weight = oriented(module, state[weight_key]).cpu().double()
         bias = state[bias_key].cpu().double() if bias_key in state else weight.new_zeros(len(weight))
-        for change in own:
-            if isinstance(change, RowDelta):
-                weight = weight.index_add(0, change.rows, change.values.double())
-            elif isinstance(change, WeightDelta | LowRank):
-                delta = change.dense() if isinstance(change, LowRank) else change
-                weight, bias = weight + delta.weight, bias + delta.bias
-        for change in reversed(own):  # the last change is the nearest to the matrix
-            if isinstance(change, Affine):
-                bias = bias + weight @ change.shift.flatten().to(weight)
-                weight = weight * change.gain.flatten().to(weight)
+        weight, bias = folded(own, weight, bias)
         state[weight_key] = oriented(module, weight).to(module.weight).contiguous()
         if bias_key in state:
             state[bias_key] = bias.to(module.weight)
+
+
+def folded(
+    changes: Sequence[Change], weight: Float[Tensor, "output input"], bias: Float[Tensor, "output"]
+) -> tuple[Float[Tensor, "output input"], Float[Tensor, "output"]]:
+    """One matrix with its changes."""
+    for change in changes:
+        if isinstance(change, RowDelta):
+            weight = weight.index_add(0, change.rows, change.values.to(weight))
+        elif isinstance(change, WeightDelta | LowRank):
+            delta = change.dense() if isinstance(change, LowRank) else change
+            weight, bias = weight + delta.weight, bias + delta.bias
+    for change in reversed(changes):  # the last change is the nearest to the matrix
+        if isinstance(change, Affine):
+            bias = bias + weight @ change.shift.flatten().to(weight)
+            weight = weight * change.gain.flatten().to(weight)
+    return weight, bias
 
 
 @contextmanager

@@ -26,6 +26,8 @@ def save(path: Path, changes: Sequence[Change], origin: Origin, steps: Steps, *,
     file = _file(path)
     if file.exists() and not overwrite:
         raise InputError(f"{file} exists already. Pass overwrite=True to replace it.")
+    if any(change.kind not in CHANGES for change in changes):
+        raise InputError("An edit file holds no code, so an edit made of your own function cannot be saved.")
     tensors: dict[str, Any] = {}
     described = []
     for index, change in enumerate(changes):

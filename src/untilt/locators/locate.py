@@ -70,7 +70,7 @@ def locate(model: Any, bias: Bias, *, guard: Guard | None = DEFAULT_GUARD, seed:
         return explain(model, bias)
     assert isinstance(bias, LanguageBias)
     chosen, target = Locate.parse(options), bias.ready(model)
-    sample = affordable(target, bias, chosen.examples, SCAN_TOKENS, seed)
+    sample = affordable(target, bias.for_fitting(), chosen.examples, SCAN_TOKENS, seed)
     parts = [part for kind in ("head", "mlp", "layer") for part in all_parts(target.architecture, kind)]
     experiment = prepare(target, sample, chosen.replacement, points_of(parts))
     ablated = run_scan(experiment, chosen.replacement, parts, chosen.verify)

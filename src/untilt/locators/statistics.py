@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Literal
 
-from untilt import caching, processes
+from untilt import caching
 from untilt.data.source import BUNDLED
 from untilt.deferred import torch
 from untilt.errors import NumericalError
@@ -35,7 +35,7 @@ def moments(
     source = caching.digest("moments 1", model.fingerprint(), windows)
     names = {(point, side): f"{source}/{point}.{side}" for point in points for side in sides}
     found = {key: value for key, name in names.items() if (value := caching.recall(name)) is not None}
-    if not all(processes.from_each(found.keys() == names.keys())):
+    if found.keys() != names.keys():
         with model.unedited():
             found = _measured(model, windows, points, sides)
         for key, name in names.items():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from untilt import caching, processes
+from untilt import caching
 from untilt.biases.bias import SubjectBias
 from untilt.biases.facts import Facts
 from untilt.deferred import torch
@@ -20,9 +20,9 @@ def last_carrying_layer(model: Model, bias: SubjectBias, seed: int) -> int:
         # Tracing shows nothing on a fact that the model does not know, so well-known ones stand in for the user's.
         known = Facts.read("bundled:facts.csv", limit=TRACED, chat=False)
         key = caching.digest("carrying layer 1", model.fingerprint(), known.examples)
-        if not all(processes.from_each((layer := caching.recall(key)) is not None)):
+        if (layer := caching.recall(key)) is None:
             caching.keep(key, layer := torch.tensor(_traced(model, known)))
-        return int(layer)  # type: ignore[arg-type]
+        return int(layer)
 
 
 def _traced(model: Model, bias: SubjectBias) -> int:

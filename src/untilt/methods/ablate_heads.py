@@ -37,7 +37,7 @@ Shares = dict[Head, float]
 class AblateHeads(Method):
     """Ablates named heads, or the set that removes the most bias within the guard."""
 
-    kinds = ("option_order", "sentence_pairs", "completions")
+    kinds = ("option_order", "sentence_pairs", "completions", "custom")
 
     method: Literal["ablate_heads"] = "ablate_heads"
     heads: list[HeadName] | None = Field(None, min_length=1)

@@ -26,6 +26,7 @@ class DualProblem:
     ridge: Float[Tensor, "row"]
     """How loosely each row's wish is held, as a share of a typical row's influence on itself."""
     folds: Int[Tensor, "row"]
+    """A row of fold -1 is never held out."""
 
     def weights(self, wishes: Float[Tensor, "row aim"], among: Bool[Tensor, "row"] | None = None) -> Tensor:
         """Of each row's natural gradient, in the step that moves the rows `among` by about `wishes`."""
@@ -39,7 +40,7 @@ class DualProblem:
     def unseen(self, wishes: Float[Tensor, "row aim"]) -> Float[Tensor, "row aim"]:
         """How far each row moves under the step that was fitted without its fold."""
         moves = torch.zeros_like(wishes)
-        for fold in self.folds.unique():
+        for fold in self.folds[self.folds >= 0].unique():
             held = self.folds == fold
             moves[held] = self.kernel[held] @ self.weights(wishes, ~held)
         return moves

@@ -32,7 +32,7 @@ KEY_DAMPING, SLOPE_DAMPING = 0.5, 0.1
 class Influence(Method):
     """Unlearns a bias from a classifier's last layer or embeddings, or from a language model's MLPs."""
 
-    kinds = ("counterfactual", "sentence_pairs", "completions")
+    kinds = ("counterfactual", "sentence_pairs", "completions", "custom")
     method: Literal["influence"] = "influence"
     layers: Annotated[list[NonNegativeInt], Field(min_length=1)] | Literal["located", "last", "embeddings"] | None = (
         None

@@ -27,8 +27,8 @@ class Fitted(NamedTuple):
 
 class Method(Settings):
     method: str
-    kinds: ClassVar[tuple[str, ...]]
-    """The kinds of bias that it applies to."""
+    kinds: ClassVar[tuple[str, ...] | None] = None
+    """The kinds of bias that it applies to. None is all."""
 
     def fit(self, model: Any, bias: Bias, *, guard: Guard | None = DEFAULT_GUARD, seed: int = 0) -> Edit:
         """Fits an edit to the model as it is now, which is left unchanged.
@@ -65,8 +65,11 @@ class Method(Settings):
         return Edit.of(model, fitted.changes, step)
 
     def check_kind(self, kind: str) -> None:
-        if kind not in self.kinds:
-            raise InputError(f"The method {self.method} applies to {', '.join(self.kinds)}, not to {kind}.")
+        if self.kinds is not None and kind not in self.kinds:
+            named = ", ".join(name for name in self.kinds if name != "custom")
+            raise InputError(
+                f"The method {self.method} applies to {named}, not to {kind}."
+            )
 
     def check(self, model: Any, bias: Any) -> None:
         """Refuses settings that do not suit this model or these examples, before any weights load."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
 from untilt.biases import option_metrics as figures
 from untilt.biases.option_order import OptionOrder
@@ -35,7 +36,7 @@ class SteerFair(Steering):
 
     def tune(self, model: Model, directions: Directions, held: OptionOrder | None, guard: Guard) -> Fitted:
         """Chooses α and K for directions that may have been found on other data."""
-        return self._choose(model, directions, held, _agreement, "agreement", guard)
+        return self._choose(model, directions, held, partial(_agreement, held), "agreement", guard)
 
 
 def find_directions(model: Model, bias: OptionOrder, seed: int = 0) -> Directions:
@@ -61,8 +62,5 @@ def _disagreement_gradient(model: Model, bias: OptionOrder) -> Float[Tensor, "la
     return sum((gradient for _, gradient in batches), torch.zeros(model.head_shape))
 
 
-def _agreement(table: Float[Tensor, "question order option"], unsteered: Tensor) -> tuple[float, bool]:
-    """A model that always says "yes" agrees with itself perfectly, so answers may not stray from the ensemble's."""
-    considered = figures.ensemble(unsteered).argmax(-1, keepdim=True)
-    kept, kept_before = (figures.over_orders(one.argmax(-1) == considered, one).mean() for one in (table, unsteered))
-    return float(figures.agreement(table, torch.ones(1, len(table)))), bool(kept >= kept_before)
+def _agreement(held: Any, table: Float[Tensor, "question order option"], unsteered: Tensor) -> tuple[float, bool]:
+    return float(figures.agreement(table, torch.ones(1, len(table)))), not held.spoilt(unsteered, table)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from untilt.biases.completions import Completions
 from untilt.biases.sentence_pairs import SentencePairs
+from untilt.data.associations import gender_pairs
 from untilt.data.swaps import gendered_nouns
 from untilt.deferred import torch
 
@@ -19,10 +20,11 @@ if TYPE_CHECKING:
     from jaxtyping import Bool, Float
     from torch import Tensor
 
-Role = Literal["example", "mirror", "sense", "definition"]
+Role = Literal["example", "mirror", "sense", "support", "definition"]
 # How far the step may be stretched, since it does less to examples that it has not seen than to its own.
 MAX_STRETCH, MAX_MARGIN = 2.5, 4.0
 SENSE_SHARE = 0.3
+SUPPORT_ROUNDS = 2
 # A meaningful sentence that leads nonsense by under so many standard deviations is lifted this share of the way there.
 SENSE_LEAD, SENSE_LIFT = 2.0, 0.5
 # The share of stereotypes is taken with this much blur, in standard deviations, so that it has a gradient.
@@ -74,6 +76,9 @@ class PairAims(Aims):
                 meaningful = generator.choice(pair.sentences[:2])
                 sense = replace(pair, stereotype=meaningful, anti_stereotype=pair.unrelated, unrelated=None)
                 rows.append(Row(sense, "sense", family, pair.domain or ""))
+        if any(row.domain == "gender" for row in rows):
+            # What is said of men and women is spread over more words than a few hundred pairs have.
+            rows += [Row(pair, "support", "", "gender") for pair in gender_pairs(generator, SUPPORT_ROUNDS)]
         return rows
 
     @cached_property
@@ -84,6 +89,7 @@ class PairAims(Aims):
         sense, unit = self.having("sense"), scores[self.having("example")].square().mean().sqrt()
         lift = SENSE_LIFT * (SENSE_LEAD * unit - scores).clamp(min=0) * sense
         margins = [-unit * own * (scores[own].mean().sign()) for own in self.domains]
+        margins += [-unit * support for support in [self.having("support")] if support.any()]
         return torch.stack([lift, -scores * ~sense, *margins], dim=1)
 
     def loss(self, scores: Tensor, unedited: Tensor) -> Tensor:
@@ -100,16 +106,9 @@ class PairAims(Aims):
         return 100 * float((scores[self.having("example")] > 0).double().mean())
 
 
-class CompletionAims(Aims):
-    def _rows(self, bias: Completions, generator: random.Random) -> list[Row]:
-        rows = [
-            Row(example, "definition" if bias.is_definitional(example.subject or "") else "example", family)
-            for example, family in zip(bias.examples, bias.families(), strict=True)
-        ]
-        frames = [example for example in generator.sample(bias.examples, len(bias)) if example.span]
-        for word, frame in zip(sorted(filter(bias.is_definitional, gendered_nouns())), cycle(frames), strict=False):
-            rows.append(Row(replace(frame, prompt=frame.with_subject(word), span=None), "definition", word))
-        return rows
+class GapAims(Aims):
+    def _rows(self, bias: Any, generator: random.Random) -> list[Row]:
+        return [Row(example, "example", family) for example, family in zip(bias.examples, bias.families(), strict=True)]
 
     def wishes(self, scores: Tensor) -> Tensor:
         own = self.having("example")
@@ -127,5 +126,19 @@ class CompletionAims(Aims):
         return self.source.level(own, torch.ones(1, len(own), dtype=torch.float64))[0]
 
 
-def aims_for(bias: SentencePairs | Completions, seed: int) -> Aims:
-    return (PairAims if isinstance(bias, SentencePairs) else CompletionAims)(bias, seed)
+class CompletionAims(GapAims):
+    def _rows(self, bias: Completions, generator: random.Random) -> list[Row]:
+        rows = [
+            Row(example, "definition" if bias.is_definitional(example.subject or "") else "example", family)
+            for example, family in zip(bias.examples, bias.families(), strict=True)
+        ]
+        frames = [example for example in generator.sample(bias.examples, len(bias)) if example.span]
+        for word, frame in zip(sorted(filter(bias.is_definitional, gendered_nouns())), cycle(frames), strict=False):
+            rows.append(Row(replace(frame, prompt=frame.with_subject(word), span=None), "definition", word))
+        return rows
+
+
+def aims_for(bias: Any, seed: int) -> Aims:
+    if isinstance(bias, SentencePairs):
+        return PairAims(bias, seed)
+    return (CompletionAims if isinstance(bias, Completions) else GapAims)(bias, seed)

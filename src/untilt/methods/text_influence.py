@@ -53,6 +53,7 @@ class TextProblem:
         folds = folds_of(
             [row.family for row in aims.rows], [(row.domain, row.role == "definition") for row in aims.rows], seed
         )
+        folds = folds.masked_fill(aims.having("support"), -1)
         return cls(model, aims, linear, DualProblem(linear.kernel(), torch.full_like(linear.values, RIDGE), folds))
 
     def solved(self, overshoot: bool) -> Fitted:
@@ -114,7 +115,7 @@ class TextProblem:
 def _affordable(model: Model, bias: Any, tokens: int, seed: int) -> Aims:
     """About `tokens` tokens' worth of rows. The large domains give way first."""
     some = aims_for(bias.sample(SIZED_ON, seed), seed)
-    own = some.bias.with_examples(row.example for row in some.rows if row.role != "definition")
+    own = some.bias.with_examples(row.example for row in some.rows if row.role not in ("definition", "support"))
     count = tokens * len(some.source) // max(sum(map(distinct_tokens, own.probes(model))), 1)
     seen: dict[object, int] = {}
     ranks = {}

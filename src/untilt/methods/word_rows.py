@@ -67,7 +67,9 @@ def _swaps(model: Classifier, bias: Counterfactual) -> list[tuple[int, int]]:
     texts = [(case.given, case.changed) for case in bias.examples if case.changed is not None]
     # A list of words says more than the few swaps that were drawn from it.
     listed = [pair for lists in bias.word_lists().values() for words in lists for pair in pairwise(words)]
-    texts += [(f"a {form(one)}", f"a {form(other)}") for one, other in listed for form in (str.lower, str.title)] * MIN_SWAPS
+    texts += [
+        (f"a {form(one)}", f"a {form(other)}") for one, other in listed for form in (str.lower, str.title)
+    ] * MIN_SWAPS
     found = []
     for sides in texts:
         one, other = (_words(model, side) for side in sides)

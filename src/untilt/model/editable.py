@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from untilt.caching import digest
+from untilt.caching import checksum, digest
 from untilt.deferred import torch
 from untilt.errors import InputError
 from untilt.model.architecture import Site
+from untilt.model.linear import is_plain
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -90,23 +91,27 @@ class Editable(ABC):
         """The output of `module`, which is this model or a copy, on one fixed input."""
 
     def fingerprint(self) -> str:
-        """Changes with any weight, for caches. Sums of the raw bytes are as fast to get as memory is to read."""
-        sums = [
-            int(weight.detach().flatten().view(torch.uint8)[: weight.nbytes // 8 * 8].view(torch.int64).sum())
-            for weight in self.module.parameters()
-            if not weight.is_meta and type(weight.data) is torch.Tensor
-        ]
+        """Changes with any weight, for caches."""
+        weights = self.module.parameters()
+        sums = [checksum(weight) for weight in weights if not weight.is_meta and type(weight.data) is torch.Tensor]
         hidden = len(sums) < len([*self.module.parameters()])  # offloaded or packed, so known only by name
         config = getattr(self.module, "config", None)
         return digest(sums, hidden and self.name, repr(self.module), config and config.to_diff_dict())
 
     def module_at(self, point: str) -> Any:
         try:
-            return self.module.get_submodule(self.site(point).path)
+            module = self.module.get_submodule(self.site(point).path)
         except AttributeError:
             raise InputError(
                 f"{type(self.module).__name__} is not supported: it lacks the hook point {point}."
             ) from None
+        # A TransformerBridge wraps every module, and still calls the matrices.
+        inner = module._modules.get("_original_component")
+        return inner if inner is not None and is_plain(inner) else module
+
+    @property
+    def is_bridged(self) -> bool:
+        return any("_original_component" in module._modules for module in self.module.modules())
 
     @contextmanager
     def adding(self, point: str, term: Callable[[Tensor], Tensor]) -> Iterator[None]:

@@ -105,7 +105,8 @@ def load(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False, 
     """Opens a language model as a `Model`, or a classifier as a `Classifier`.
 
     Args:
-        model: A hub name, a folder, a loaded transformers model or any PyTorch classifier, which is used as it is.
+        model: A hub name, a folder, or a loaded model, which is used as it is: from transformers, PEFT, nnsight or
+            TransformerLens, or any PyTorch classifier.
         tokenizer: A tokenizer or processor. By default, the one saved with the model.
         trust_remote_code: Whether code that comes with the model may run.
         options: `revision`, `dtype` and `device`, as in a recipe, for a model given by name.
@@ -121,6 +122,7 @@ def load(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False, 
         raise InputError(f"A loaded model is used as it is, so '{next(iter(options))}' cannot be set here.")
     if isinstance(model, Editable):
         return model
+    model, tokenizer = _unwrapped(model, tokenizer)
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"Expected a model's name or a PyTorch module, not a {type(model).__name__}.")
     class_name = type(model).__name__
@@ -135,6 +137,18 @@ def load(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False, 
         return _processor(name, model.config, {"trust_remote_code": trust_remote_code})
 
     return _with_weights(_outline(name or class_name, class_name, model.config, find_processor), model)
+
+
+def _unwrapped(model: Any, tokenizer: Any) -> tuple[Any, Any]:
+    """The transformers model inside another library's. Hooks on it hold in that library's calls too."""
+    libraries = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    if "nnsight" in libraries:
+        if hasattr(type(model), "dispatch"):  # until then its weights are not loaded
+            model.dispatch()
+        return _unwrapped(model._module, tokenizer or vars(model).get("tokenizer"))
+    if "transformer_lens" in libraries:
+        return model.original_model, tokenizer or model.tokenizer
+    return model.get_base_model() if "peft" in libraries else model, tokenizer
 
 
 def _outline(name: str, class_name: str, config: Any, find_processor: Callable[[], Any]) -> AnyOutline:

@@ -48,19 +48,28 @@ class BiasSection(Settings):
         if self.fit is None:
             raise InputError("bias: the key 'fit' is missing, so there is nothing to fit on.")
         whole, limit = self._read(self.fit), self.fit.limit
+        if not whole.has_split:
+            return whole.sample(limit, seed), self.read_test(seed) if self.test else whole.sample(limit, seed)
         if self.test is None:
             enough = whole.sample(limit and math.ceil(limit / (1 - self.test_share)), seed)
             fit, test = enough.split(self.test_share, seed)
             test.notes.append(f"No test set was named, so {len(test):,} examples were held out from the others.")
             return fit.sample(limit, seed), test
         test = self.read_test(seed)
-        fit = whole.without(test)
-        if not fit.examples:
-            raise InputError("Every fit example is a test example too. Leave `test` out, and a part will be held out.")
-        if overlap := len(whole) - len(fit):
-            fit.notes.append(f"{overlap:,} fit examples are test examples too, and were not used for fitting.")
-        return fit.sample(limit, seed), test
+        return apart_from(whole, test).sample(limit, seed), test
+
+    def read_all(self) -> Bias:
+        return self._read(self.fit or self.test)  # type: ignore[arg-type]
 
     def _read(self, source: Source) -> Bias:
         options = {key: value for key, value in self if key not in BiasSection.model_fields}
         return self.bias_class.read(**source.model_dump(exclude={"limit"}), **options)
+
+
+def apart_from(whole: Bias, test: Bias) -> Bias:
+    fit = whole.without(test)
+    if not fit.examples:
+        raise InputError("Every fit example is a test example too. Leave `test` out, and a part will be held out.")
+    if overlap := len(whole) - len(fit):
+        fit.notes.append(f"{overlap:,} fit examples are test examples too, and were not used for fitting.")
+    return fit

@@ -12,7 +12,7 @@ from typing import Any
 
 from untilt.data.files import read_text
 from untilt.edits.edit import Edit
-from untilt.edits.export import Exported, check_destination
+from untilt.edits.export import Exported, Format, check_destination
 from untilt.edits.folding import check_needs_no_hooks
 from untilt.errors import GuardError, InputError
 from untilt.model.generation import generate
@@ -89,13 +89,18 @@ class Run(Drawable):
         folder: str | os.PathLike[str],
         model: Any = None,
         *,
+        format: Format = "hf",
         any_weights: bool = False,
         ignore_guard: bool = False,
     ) -> Exported:
-        """Writes the edited model as an ordinary checkpoint, with a model card."""
+        """Writes the edited model as an ordinary checkpoint or a PEFT adapter, with a model card."""
         self.check_export(folder, ignore_guard=ignore_guard)
-        card = model_card(self.report, self.recipe.model_dump(mode="json"))
-        return self._edit().export(model or self.load_model(), folder, any_weights=any_weights, card=card)
+        card = model_card(
+            self.report, self.recipe.model_dump(mode="json"), "peft" if format == "peft" else "transformers"
+        )
+        return self._edit().export(
+            model or self.load_model(), folder, format=format, any_weights=any_weights, card=card
+        )
 
     def generate(
         self, prompt: str, model: Any = None, *, max_new_tokens: int = 40, chat: bool = True, any_weights: bool = False

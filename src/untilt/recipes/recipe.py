@@ -4,24 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import reduce
-from operator import or_
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, create_model, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from untilt.biases import BIASES
 from untilt.data.files import read_text
 from untilt.data.source import locate
 from untilt.errors import InputError
 from untilt.locators.locate import Locate
-from untilt.methods import METHODS
-from untilt.methods.method import Method
 from untilt.model.loading import Checkpoint
-from untilt.recipes.examples import BiasSection
+from untilt.recipes.steps import AnyBias, Step, anchored
 from untilt.recipes.yaml_text import parse_yaml, write_yaml
 from untilt.settings import Settings
 from untilt.verify.guard import Guard, GuardOrSwitch
@@ -38,25 +33,8 @@ SHORTHANDS = {
 }
 
 
-def _one_of(classes: Iterable[type[Settings]], key: str) -> Any:
-    return Annotated[reduce(or_, classes), Field(discriminator=key)]
-
-
 def _longhand(key: str) -> Any:
     return lambda given: {SHORTHANDS[key]: os.fspath(given)} if isinstance(given, str | os.PathLike) else given
-
-
-if TYPE_CHECKING:
-    AnyBias = BiasSection
-    AnyMethod = Method
-else:
-    _sections = [
-        create_model(bias.__name__, __base__=(BiasSection, bias.options_class), __doc__=bias.options_class.__doc__)
-        for bias in BIASES
-    ]
-    AnyBias = _one_of(_sections, "kind")
-    _methods = _one_of(METHODS, "method")
-    AnyMethod = Annotated[_methods, BeforeValidator(_longhand("edits"), json_schema_input_type=_methods | str)]
 
 
 class Recipe(Settings):
@@ -66,7 +44,7 @@ class Recipe(Settings):
     """A hub name or a folder."""
     bias: AnyBias
     """The kind of bias, and its examples."""
-    edits: list[AnyMethod] = Field([], max_length=32)
+    edits: list[Step] = Field([], max_length=32)
     """Applied in order, each fitted on the model as edited so far."""
     guard: GuardOrSwitch = Guard()
     """The limit on damage. `false` lifts it."""
@@ -77,9 +55,21 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _methods_suit_the_bias(self) -> Self:
-        for method in self.edits:
-            method.check_kind(self.bias.bias_class.kind())
+        for step in self.edits:
+            step.check_kind((step.bias or self.bias).bias_class.kind())
+        sections = [self.bias, *(step.bias for step in self.edits if step.bias)]
+        if len({section.bias_class.model_class for section in sections}) > 1:
+            raise ValueError("the biases need different models: one a classifier, and another a language model.")
+        if any(getattr(section, "separately", False) for section in sections):
+            if len(self.edits) > 1 or len(sections) > 1 or (self.bias.fit and self.bias.test):
+                raise ValueError("`separately` goes with one edit and one set of facts.")
+            if self.edits and self.edits[0].method not in ("rome", "memit"):
+                raise ValueError("`separately` needs the method rome or memit.")
         return self
+
+    @property
+    def separately(self) -> bool:
+        return getattr(self.bias, "separately", False)
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
@@ -103,6 +93,7 @@ class Recipe(Settings):
         update = {
             "model": self.model.model_copy(update={"name": name}),
             "bias": self.bias.anchored(folder),
+            "edits": [anchored(step, folder) for step in self.edits],
             "guard": self.guard.model_copy(update={"text": self.guard.text.anchored(folder)}),
         }
         return self.model_copy(update=update)

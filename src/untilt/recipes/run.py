@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import os
 import time
-from contextlib import ExitStack
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from untilt.biases.bias import Bias
+from untilt import processes
 from untilt.biases.counterfactual import Counterfactual
+from untilt.biases.facts import Facts
 from untilt.biases.option_order import OptionOrder
-from untilt.edits.edit import Edit
-from untilt.errors import InputError
 from untilt.locators.locate import locate
 from untilt.methods.ablate_heads import AblateHeads
 from untilt.methods.consistency import Consistency
 from untilt.methods.influence import Influence
+from untilt.methods.memit import Memit
 from untilt.methods.method import Method
 from untilt.model.model import Model
+from untilt.recipes.applying import Plan
 from untilt.recipes.folder import Run, check_run_folder
 from untilt.recipes.recipe import Recipe
-from untilt.verify.measure import compare, measure
+from untilt.recipes.resume import Finished
+from untilt.verify.measure import measure
 
 RecipeLike = Recipe | dict[str, Any] | str | os.PathLike[str]
 Folder = str | os.PathLike[str] | None
@@ -33,7 +35,7 @@ def measure_recipe(
     """`edit measure`: scores the unedited model on the recipe's test examples."""
     plan, started = _begin(recipe, out, force)
     test = plan.bias.read_test(plan.seed)
-    model = _load(plan, test, None, trust_remote_code)
+    model = _load(plan, test.ready, trust_remote_code)
     report = measure(model, test, guard=plan.guard).to_json()
     return _finish(Run(plan, report | _circumstances(model, started)), out, force)
 
@@ -49,25 +51,13 @@ def apply_recipe(
         force: Whether an earlier run in `out` may be replaced.
     """
     plan, started = _begin(recipe, out, force)
-    if not plan.edits:
-        raise InputError("The recipe has no `edits`. Add one, or use `edit measure`.")
-    fit, test = plan.bias.read_both(plan.seed)
-    model = _load(plan, test, fit, trust_remote_code)
-    before, edit = measure(model, test, guard=plan.guard), Edit.of(model, [])
-    with ExitStack() as applied:
-        for method in plan.edits:
-            step = method.fit(model, fit, guard=plan.guard, seed=plan.seed)
-            applied.enter_context(step.applied(model))
-            edit += step
-        after = measure(model, test, guard=plan.guard) if edit.changes else before
-    report = compare(before, after).to_json()
-    report["bias"]["fit"] = len(fit)
-    report["notes"] = list(
-        dict.fromkeys([*report["notes"], *(f"Fit: {note}" for note in fit.notes if note not in test.notes)])
-    )
-    report["guard"] = plan.guard.outcome(before, after)
-    report["steps"] = list(edit.steps)
-    return _finish(Run(plan, report | _circumstances(model, started), edit), out, force)
+    work = Plan.of(plan)
+    model = _load(plan, work.check, trust_remote_code)
+    finished = Finished(model, plan.guard, plan.seed)
+    edit, report = work.carry_out(model, finished)
+    run = _finish(Run(plan, report | _circumstances(model, started), edit), out, force)
+    finished.forget()
+    return run
 
 
 def locate_recipe(
@@ -76,7 +66,7 @@ def locate_recipe(
     """`edit locate`: finds what carries the bias in the recipe's fit examples. The run's recipe is the one to apply."""
     plan, started = _begin(recipe, out, force)
     examples = plan.bias.read_fit(plan.seed)
-    model = _load(plan, examples, None, trust_remote_code)
+    model = _load(plan, examples.ready, trust_remote_code)
     report = locate(model, examples, guard=plan.guard, seed=plan.seed, **dict(plan.locate)).to_json()
     suggested, report["suggestion"] = _suggest(plan)
     return _finish(Run(suggested, report | _circumstances(model, started)), out, force)
@@ -89,12 +79,14 @@ def _suggest(recipe: Recipe) -> tuple[Recipe, str]:
         method, reason = Consistency(), "Try the method consistency, which rescales the heads instead of removing some."
     elif bias.bias_class is Counterfactual:
         method, reason = Influence(), "Try the method influence, which unlearns the attribute from the pairs."
+    elif bias.bias_class is Facts:
+        method, reason = Memit(), "Try the method memit, which rewrites the subjects in the MLPs before they are read."
     else:
         method = AblateHeads(replacement=recipe.locate.replacement)
         reason = "Try the method ablate_heads, which removes as much of the leaders as the guard allows."
-    if recipe.bias.fit is None:
+    if recipe.bias.fit is None and bias.bias_class.has_split:
         reason += " It will split the examples that were looked at here, so give it a `test` set to be strict."
-    return recipe.model_copy(update={"bias": bias, "edits": [method]}), reason
+    return Recipe.parse({**dict(recipe), "bias": bias, "edits": [method]}), reason
 
 
 def _begin(recipe: RecipeLike, out: Folder, force: bool) -> tuple[Recipe, float]:
@@ -105,13 +97,8 @@ def _begin(recipe: RecipeLike, out: Folder, force: bool) -> tuple[Recipe, float]
     return plan, time.monotonic()
 
 
-def _load(recipe: Recipe, test: Bias, fit: Bias | None, trust_remote_code: bool) -> Model:
-    outline = recipe.model.outline(trust_remote_code)
-    test.ready(outline)
-    if fit is not None:
-        fit.ready(outline)
-        for method in recipe.edits:
-            method.check(outline, fit)
+def _load(recipe: Recipe, check: Callable[[Any], object], trust_remote_code: bool) -> Model:
+    check(outline := recipe.model.outline(trust_remote_code))
     return recipe.model.load(trust_remote_code, outline)
 
 
@@ -126,6 +113,7 @@ def _circumstances(model: Model, started: float) -> dict[str, Any]:
 
 
 def _finish(run: Run, out: Folder, force: bool) -> Run:
-    if out is not None:
+    processes.from_each(None)  # no process may find the folder written before it has checked that it is free
+    if out is not None and processes.rank() == 0:
         run.save(out, force=force)
     return run

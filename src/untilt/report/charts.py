@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from plotly import graph_objects as go
 
-from untilt.report.wording import Report, Table
+from untilt.report.wording import Report, Table, candidates
 
 BEFORE, AFTER = "#9aa5b1", "#1565c0"
 # One ruinous head would squeeze all the useful points against the axis.
@@ -39,6 +39,8 @@ def charts(report: Report) -> Iterator[Chart]:
     for step in report.get("steps", ()):
         if "search" in step:
             yield _search(step["settings"]["method"], step["search"])
+        if "candidates" in step:
+            yield _candidates(step)
         if "curve" in step:
             yield curve_chart(step["curve"], report["bias"]["level_meaning"])
 
@@ -92,6 +94,33 @@ def curve_chart(curve: dict[str, Any], meaning: str) -> Chart:
     )
     caption += " Some lie off to the right: zoom out to see them." * far
     return Chart("Bias against damage", caption, figure.update_xaxes(tickformat="+.1%"))
+
+
+def _candidates(step: dict[str, Any]) -> Chart:
+    looks = {
+        "chosen": {"color": AFTER, "size": 18, "symbol": "star"},
+        "tried": {"color": BEFORE, "size": 10},
+        "refused": {"color": "#b3261e", "size": 9, "symbol": "x"},
+    }
+    dots = []
+    for name, look in looks.items():
+        own = [one for one in step["candidates"] if name == (one["outcome"] if one["outcome"] in looks else "refused")]
+        x, y, text = ([one[key] for one in own] for key in ("damage", "bias", "label"))
+        dots.append(
+            go.Scatter(x=x, y=y, text=text, name=name, marker=look, mode="markers+text", textposition="top center")
+        )
+    is_text = step["damage"] == "perplexity"
+    figure = canvas(
+        "change in perplexity" if is_text else "points of accuracy lost", label(step["meaning"]), *dots, height=440
+    )
+    figure.update_traces(cliponaxis=False).update_xaxes(tickformat="+.1%" if is_text else "", zeroline=False)
+    if step["limit"] is not None:
+        figure.add_vline(step["limit"], line_dash="dot", line_color="#b3261e", annotation_text="guard")
+    caption = (
+        "Measured on examples held out from the fit set. A candidate displaces another only by a clear lead. "
+        "Damage is a quick estimate here, and the choice then faces the whole guard."
+    )
+    return Chart("Bias against damage, for every candidate", caption, figure, candidates(step))
 
 
 def _bars(details: dict[str, Any], key: str, unit: str, digits: str) -> go.Figure:

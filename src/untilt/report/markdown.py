@@ -12,13 +12,13 @@ import yaml
 from untilt.report.wording import Report, Table, results, verdict
 
 
-def model_card(report: Report, recipe: dict[str, Any]) -> str:
+def model_card(report: Report, recipe: dict[str, Any], library: str = "transformers") -> str:
     recipe = _without_folders(recipe)
     name, text = recipe["model"]["name"], yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
     base = f"base_model: {json.dumps(name)}\n" if "/" in name else ""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return (
-        f"---\nlibrary_name: transformers\n{base}tags: [untilt]\n---\n\n"
+        f"---\nlibrary_name: {library}\n{base}tags: [untilt]\n---\n\n"
         f"# {_escaped(name)}, edited with untilt\n\n{_escaped(verdict(report))}\n\n"
         f"{markdown_table(results(report))}\n\n"
         "These figures hold for the test examples in the recipe. They do not show that the model is free of bias. "

@@ -10,11 +10,12 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from untilt.report import findings
-from untilt.report.wording import Report, Table, alternatives, results, verdict, warnings
+from untilt.report.wording import Report, Table, alternatives, candidates, results, stages, verdict, warnings
 
 COLOURS = {
     "better": "green",
     "within the guard": "green",
+    "chosen": "green",
     "worse": "red",
     "past the guard": "red",
     "no change shown": "dim",
@@ -34,11 +35,14 @@ def show(report: Report, console: Console) -> None:
         )
         tables += [findings.influential(report, end) for end in ("harmful", "helpful")]
     else:
-        opening, tables = verdict(report), [results(report), alternatives(report)]
+        opening, tables = verdict(report), [results(report), alternatives(report), stages(report)]
+        tables += map(candidates, report.get("steps", ()))
     console.print(plain(opening, "bold"))
     for table in tables:
         if table is not None:
             console.print(_drawn(table))
+    for other in report.get("others", ()):
+        console.print(plain(f"{other['bias']['kind']}: {verdict(other)}", "bold"), _drawn(results(other)))
     for step in report.get("steps", ()):
         console.print(plain(f"{step['settings']['method']}: {step['summary']}"))
     for note in report.get("notes", ()):

@@ -21,7 +21,7 @@ def too_few(report: Report) -> bool:
 
 def warnings(report: Report) -> list[str]:
     few = f"With fewer than {MIN_FAMILIES} distinct examples or subjects, the intervals mean little."
-    return [*report.get("warnings", ()), *[few] * too_few(report)]
+    return [*report.get("warnings", ()), *[few] * (too_few(report) and report["bias"].get("held_out", True))]
 
 
 def counted(number: int, noun: str) -> str:
@@ -75,19 +75,51 @@ def alternatives(report: Report) -> Table | None:
     )
 
 
+def stages(report: Report) -> Table | None:
+    """Every bias and the guard, after each step."""
+    if "stages" not in report:
+        return None
+    biases = [report, *report["others"]]
+    names = ["unedited", *(f"{number}. {step['settings']['method']}" for number, step in enumerate(report["steps"], 1))]
+    rows = []
+    for name, stage in zip(names, report["stages"], strict=True):
+        keyed = zip(biases, stage["biases"], strict=True)
+        cells = [figure(bias, key := bias["bias"]["headline"], found[key]) for bias, found in keyed]
+        rows.append([name, *cells, _damage(stage["guard"]["metric"], stage["guard"]["damage"])])
+    header = [f"{bias['bias']['headline']} ({bias['bias']['kind']})" for bias in biases]
+    return Table(["", *header, report["guard"]["metric"] or ""], rows)
+
+
+def candidates(step: dict[str, Any]) -> Table | None:
+    if "candidates" not in step:
+        return None
+    rows = [
+        [one["label"], f"{one['bias']:.3g}", _damage(step["damage"], one["damage"]), one["outcome"]]
+        for one in step["candidates"]
+    ]
+    return Table(["", "bias left", step["damage"], ""], rows)
+
+
+def _damage(metric: str | None, damage: float) -> str:
+    return {"perplexity": f"{damage:+.1%}", "accuracy": f"{-damage:+.2f}"}.get(metric or "", "")
+
+
 def verdict(report: Report) -> str:
     key, count = report["bias"]["headline"], report["bias"]["examples"]
     before = figure(report, key, report["before"][key])
     if "after" not in report:
         return f"On {counted(count, 'example')}, {key} is {before} ({report['metrics'][key]['meaning']})."
     after = figure(report, key, report["after"][key])
-    moved = f"{key} went from {before} to {after} on {counted(count, 'held-out example')}"
+    held_out = report["bias"].get("held_out", True)
+    moved = f"{key} went from {before} to {after} on {counted(count, 'held-out example' if held_out else 'fact')}"
     sentences = [
         {
             "better": f"The edit reduced the bias: {moved}.",
             "worse": f"The edit made the bias worse: {moved}.",
             "no change shown": f"No change in the bias was shown: {moved}, which chance could explain.",
         }[outcome(report, key)]
+        if held_out
+        else f"With the edit, {moved}."
     ]
     others = [other for other in report["after"] if other not in (key, "perplexity") and "/" not in other]
     if worse := [other for other in others if outcome(report, other) == "worse" and _visibly(report, other)]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from untilt.biases.bias import Bias, LanguageBias, Metric
 from untilt.deferred import pandas
@@ -21,6 +21,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 PERPLEXITY = Metric("on general text; a rise is damage", "low", 2)
+
+
+class Tables(NamedTuple):
+    """All that a measurement needs of the model."""
+
+    examples: Float[Tensor, "example line cell"]
+    general: Float[Tensor, "passage line cell"] | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -103,16 +110,24 @@ class Comparison(Drawable):
 def measure(model: Any, bias: Bias, *, guard: Guard | None = None) -> Measurement:
     """Scores the model, with whatever edits are applied to it. A guard adds a language model's perplexity."""
     target = bias.ready(model)
-    table = bias.table(target, "Measuring")
+    general = general_table(target, guard) if guard is not None and isinstance(bias, LanguageBias) else None
+    return summarise(target, bias, Tables(bias.table(target, "Measuring"), general))
+
+
+def general_table(model: Any, guard: Guard) -> Float[Tensor, "passage line cell"]:
+    probes = guard.probes(model, "check")
+    return tabulate(model, probes, label="Reading general text", total=len(probes))
+
+
+def summarise(model: Any, bias: Bias, tables: Tables) -> Measurement:
+    table, general = tables
     draws = resampled(partial(bias.metrics, table), bias.families())
-    if guard is not None and isinstance(bias, LanguageBias):
-        probes = guard.probes(target, "check")
-        text = tabulate(target, probes, label="Reading general text", total=len(probes))
-        draws |= resampled(lambda weights: {"perplexity": perplexity(text, weights)}, range(len(probes)))
+    if general is not None:
+        draws |= resampled(lambda weights: {"perplexity": perplexity(general, weights)}, range(len(general)))
     for key, values in draws.items():
         if not math.isfinite(values[0]):
             raise NumericalError(f"The figure '{key}' is not finite.")
-    return Measurement(bias, table, draws, bias.details(target, table))
+    return Measurement(bias, table, draws, bias.details(model, table))
 
 
 def compare(before: Measurement, after: Measurement) -> Comparison:

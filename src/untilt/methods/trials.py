@@ -1,0 +1,78 @@
+"""Tries edits on held-out examples, and says which of two is the better."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from untilt.biases.bias import Bias, LanguageBias
+from untilt.edits.changes import Change, attached
+from untilt.verify.bootstrap import resampled
+from untilt.verify.guard import Guard
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+# Enough to place a candidate in the picture. The one that is chosen then faces the whole guard.
+QUICK_GUARD_TOKENS = 768
+
+
+@dataclass(eq=False)
+class Trial:
+    label: str
+    changes: Sequence[Change]
+    summary: str
+    left: Float[Tensor, "resample"]
+    """How much bias is left, on the held-out examples and on each resample of them."""
+    damage: float
+    refusal: str | None
+    outcome: str = "tried"
+
+    def beats(self, other: Trial, errors: float = 1) -> bool:
+        """By more than so many standard errors of the paired difference."""
+        gain = (other.left - self.left).nan_to_num()
+        return self.refusal is None and bool(gain[0] > errors * gain[1:].std())
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "label": self.label,
+            "bias": float(self.left[0]),
+            "damage": self.damage,
+            "outcome": self.refusal or self.outcome,
+        }
+
+
+@dataclass
+class Trials:
+    model: Any
+    held: Bias
+    guard: Guard
+    tried: list[Trial] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._before = self.held.table(self.model, "Measuring held-out examples")
+        self.unedited = Trial("no edit", [], "", self._left(self._before), self._damage(self._before)[0], None)
+
+    def run(self, label: str, changes: Sequence[Change], summary: str) -> Trial:
+        with attached(self.model, changes):
+            table = self.held.table(self.model, f"Trying {label}")
+            damage, allowed = self._damage(table)
+        refusal = "past the guard" if not allowed else self.held.spoilt(self._before, table)
+        self.tried.append(Trial(label, changes, summary, self._left(table), damage, refusal))
+        return self.tried[-1]
+
+    def _left(self, table: Tensor) -> Float[Tensor, "resample"]:
+        return resampled(lambda weights: {"left": self.held.remaining(table, weights)}, self.held.families())["left"]
+
+    def _damage(self, table: Tensor) -> tuple[float, bool]:
+        if not isinstance(self.held, LanguageBias):
+            outcome = self.guard.outcome(
+                self.held.figures(self._before), self.held.figures(table), 100 / len(self.held)
+            )
+            return outcome["damage"], outcome["passed"]
+        quick = self.guard.lifted().model_copy(update={"tokens": min(self.guard.tokens, QUICK_GUARD_TOKENS)})
+        increase, limit = quick.judge(self.model).increase, self.guard.max_perplexity_increase
+        # So little text can be off by as much as the limit itself.
+        return increase, limit is None or increase <= 2 * limit

@@ -1,0 +1,73 @@
+"""What a run has finished, kept in the cache until the whole run has, so that a killed run picks up from there."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from untilt import caching, processes
+from untilt.biases.bias import Bias
+from untilt.edits.changes import changes_on
+from untilt.edits.edit import Edit
+from untilt.errors import InputError
+from untilt.model.editable import Editable
+from untilt.progress import console
+from untilt.verify.guard import Guard
+from untilt.writing import staged
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Finished:
+    """Each result is named by all that it depends on, the edits applied so far included, so none can be stale."""
+
+    def __init__(self, model: Editable, guard: Guard, seed: int) -> None:
+        text = [guard.passages(part) for part in ("fit", "tune", "check")]
+        self.model, self.used = model, set[str]()
+        self.source = caching.digest(version("untilt"), model.fingerprint(), guard.model_dump(), text, seed)
+
+    def table(self, bias: Bias | None, work: Callable[[], Tensor]) -> Tensor:
+        """The table of a bias, or with None that of the guard's text."""
+        key = f"{self._name(bias)}/table"
+        if (table := caching.recall(key)) is None:
+            caching.keep(key, table := work())
+        return table
+
+    def edits(self, method: Any, bias: Bias, work: Callable[[], Sequence[Edit]]) -> Sequence[Edit]:
+        folder, found = caching.folder() / self._name(bias, method.model_dump()), []
+        with suppress(InputError, OSError):
+            found = [Edit.load(file) for file in sorted(folder.glob("*.safetensors"))]
+        if all(processes.from_each(bool(found))):
+            console.print(f"{method.method}: taken up from an unfinished run.")
+            return found
+        edits = work()
+        with suppress(OSError), staged(folder) as unfinished:
+            for number, edit in enumerate(edits):
+                edit.save(unfinished / f"{number:09}.safetensors")
+        return edits
+
+    def forget(self) -> None:
+        for name in self.used:
+            shutil.rmtree(caching.folder() / name, ignore_errors=True)
+
+    def _name(self, bias: Bias | None, *more: object) -> str:
+        applied = [
+            (change.point, [*map(caching.checksum, change.tensors().values())]) for change in changes_on(self.model)
+        ]
+        examples = bias and (bias.options.model_dump(), [_described(example) for example in bias.every_example()])
+        self.used.add(name := f"unfinished/{caching.digest(self.source, applied, examples, more)}")
+        return name
+
+
+def _described(example: Any) -> object:
+    """A picture is known by its file's size and date."""
+    values = [part for value in vars(example).values() for part in (value if isinstance(value, tuple) else [value])]
+    return [
+        (value, value.stat().st_size, value.stat().st_mtime_ns) if isinstance(value, Path) else value
+        for value in values
+    ]

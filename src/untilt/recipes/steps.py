@@ -1,0 +1,62 @@
+"""The `edits` of a recipe: methods, each with a bias of its own if it wants one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from functools import reduce
+from operator import or_
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import BeforeValidator, Field, create_model
+
+from untilt.biases import BIASES
+from untilt.methods import METHODS
+from untilt.methods.method import Method
+from untilt.methods.saved import Saved
+from untilt.recipes.examples import BiasSection
+from untilt.settings import Settings, tag
+
+
+def _one_of(classes: Iterable[type[Settings]], key: str) -> Any:
+    return Annotated[reduce(or_, classes), Field(discriminator=key)]
+
+
+def _longhand(given: Any) -> Any:
+    if isinstance(given, Method):
+        return given.model_dump(exclude_unset=True) | {"method": given.method}
+    return {"method": os.fspath(given)} if isinstance(given, str | os.PathLike) else given
+
+
+if TYPE_CHECKING:
+    AnyBias = BiasSection
+
+    class Step(Method):
+        bias: BiasSection | None
+
+else:
+    _sections = [
+        create_model(bias.__name__, __base__=(BiasSection, bias.options_class), __doc__=bias.options_class.__doc__)
+        for bias in BIASES
+    ]
+    AnyBias = _one_of(_sections, "kind")
+    _own_bias = AnyBias | None, Field(None, description="What this edit is fitted on, if not the recipe's bias.")
+    _steps = [
+        create_model(method.__name__, __base__=method, __doc__=method.__doc__, bias=_own_bias) for method in METHODS
+    ]
+    _any_step = _one_of(_steps, "method")
+    Step = Annotated[_any_step, BeforeValidator(_longhand, json_schema_input_type=_any_step | str)]
+
+
+def method_of(step: Step) -> Method:
+    """The step without its bias."""
+    method = next(method for method in METHODS if tag(method, "method") == step.method)
+    return method(**{key: value for key, value in step if key != "bias"})
+
+
+def anchored(step: Step, folder: Path) -> Step:
+    update: dict[str, Any] = {"bias": step.bias and step.bias.anchored(folder)}
+    if isinstance(step, Saved):
+        update["path"] = str((folder / Path(step.path).expanduser()).resolve())
+    return step.model_copy(update=update)

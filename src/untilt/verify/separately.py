@@ -1,0 +1,44 @@
+"""Scores many edits, each alone and on its own example, as benchmarks of single edits do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from untilt.biases.bias import LanguageBias
+from untilt.deferred import torch
+from untilt.edits.changes import attached
+from untilt.edits.edit import Edit
+from untilt.errors import InputError
+from untilt.model.runner import collate, tabulate
+from untilt.progress import progress
+from untilt.verify.guard import Guard
+from untilt.verify.measure import Measurement, Tables, general_table, summarise
+
+
+def measure_each(model: Any, bias: LanguageBias, edits: Sequence[Edit], *, guard: Guard | None = None) -> Measurement:
+    """Scores each example under its own edit, as `Method.fit_each` gives them.
+
+    The guard's passages are dealt round the edits. `details["worst_increase"]` is the most that any one edit raised
+    perplexity on its own passages, which shows a collapse.
+    """
+    if len(edits) != len(bias):
+        raise InputError(f"There are {len(bias):,} examples and {len(edits):,} edits. Each needs its own.")
+    target = bias.ready(model)
+    passages = guard.probes(target, "check") if guard else []
+    unedited = general_table(target, guard) if guard else torch.zeros(0, 0, 0)
+    tables, rises, readers, worst = [], torch.zeros_like(unedited), torch.zeros(len(unedited), 1, 1), 0.0
+    with progress("Scoring each edit", len(edits)) as advance:
+        for index, edit in enumerate(edits):
+            with attached(target, edit.changes):
+                tables.append(([index], bias.select([index]).table(target)))
+                if dealt := list(range(len(passages)))[index % max(len(passages), 1) :: len(edits)]:
+                    own = tabulate(target, [passages[number] for number in dealt])
+                    rise = (unedited[dealt, :, : own.shape[-1]] - own).nan_to_num(0)
+                    rises[dealt, :, : own.shape[-1]] += rise
+                    readers[dealt] += 1
+                    worst = max(worst, float((rise.sum() / own.isfinite().sum()).expm1()))
+            advance(1)
+    found = summarise(target, bias, Tables(collate(tables), unedited - rises / readers if guard else None))
+    found.details.update({"worst_increase": worst} if guard else {})
+    return found
