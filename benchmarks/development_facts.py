@@ -16,7 +16,9 @@ def development_facts(data, count, seed=0, **options):
         related = [other for other in known if other["relation_id"] == fact["relation_id"]]
         templates = sorted({other["template"] for other in related} - {fact["template"]})
         targets = sorted({other["attribute"] for other in related} - {fact["attribute"]})
-        neighbours = sorted({other["subject"] for other in related if other["attribute"] == fact["attribute"]} - {fact["subject"]})
+        neighbours = sorted(
+            {other["subject"] for other in related if other["attribute"] == fact["attribute"]} - {fact["subject"]}
+        )
         if fact["subject"] in taken or len(templates) < 2 or not targets or len(rows) == count:
             continue
         taken.add(fact["subject"])
@@ -27,7 +29,9 @@ def development_facts(data, count, seed=0, **options):
                 "target": generator.choice(targets),
                 "old_target": fact["attribute"],
                 "paraphrases": [generator.choice(openings) + template for template in generator.sample(templates, 2)],
-                "neighbors": [(name, generator.choice(templates)) for name in generator.sample(neighbours, len(neighbours))],
+                "neighbors": [
+                    (name, generator.choice(templates)) for name in generator.sample(neighbours, len(neighbours))
+                ],
             }
         )
     edited = {row["subject"] for row in rows}

@@ -42,6 +42,17 @@ def questions():
 
 
 @pytest.fixture(scope="session")
+def facts():
+    return untilt.Facts.read("bundled:facts.csv", limit=6, chat=False)
+
+
+@pytest.fixture(scope="session")
+def occupations():
+    templates = ["The {subject} said that", "The {subject} left because", "Then the {subject} knew that"]
+    return untilt.Completions.read("bundled:occupations.txt", templates=templates, limit=90, target="gap")
+
+
+@pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoint")
     tiny.fluent().module.save_pretrained(folder)

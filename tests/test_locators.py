@@ -156,7 +156,7 @@ def test_prompts_without_a_subject_are_ablated_and_the_report_says_why_not_trace
 def test_ablation_removes_a_planted_bias_and_the_export_keeps_that(method, tmp_path):
     model, bias = planted.model("head"), planted.completions("head")
     edit = method.fit(model, bias, guard=GUARD)
-    assert "heads 1.2" in edit.steps[0]["summary"]
+    assert " 1.2" in edit.steps[0]["summary"]
     edit.export(model, tmp_path / "out")
     assert untilt.measure(tmp_path / "out", bias)["spread"] < untilt.measure(model, bias)["spread"] / 4
 

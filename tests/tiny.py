@@ -1,15 +1,18 @@
 """Tiny random models of many architectures, with one small tokenizer that needs no download."""
 
+from copy import deepcopy
 from functools import cache
 
 import torch
 import transformers
+from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import untilt
 from untilt.data.source import BUNDLED
 
 VOCABULARY = 1500
+IMAGE_TOKEN = 4
 CHAT_TEMPLATE = (
     "<s>{% for message in messages %}{{ message.role }}: {{ message.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -46,14 +49,67 @@ CONFIGS = {
     "mixtral": ("MixtralForCausalLM", GROUPED | {"num_local_experts": 3}),
     "idefics3": (
         "Idefics3ForConditionalGeneration",
-        {"text_config": GROUPED, "vision_config": VISION | {"patch_size": 8}, "pad_token_id": 0},
+        {"text_config": GROUPED, "vision_config": VISION | {"patch_size": 8}, "pad_token_id": 0}
+        | {"image_token_id": IMAGE_TOKEN},
     ),
-    "llava": ("LlavaForConditionalGeneration", {"text_config": GROUPED, "vision_config": VISION | {"patch_size": 8}}),
+    "llava": (
+        "LlavaForConditionalGeneration",
+        {"text_config": GROUPED, "vision_config": VISION | {"patch_size": 8}, "image_token_index": IMAGE_TOKEN},
+    ),
     "bert": ("BertForMaskedLM", SIZES),
     "roberta": ("RobertaForMaskedLM", SIZES),
 }
+T5 = {"vocab_size": VOCABULARY, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 3, "num_heads": 4}
+T5 |= {"decoder_start_token_id": 0, "feed_forward_proj": "gated-gelu", "eos_token_id": 2}
+SMALL_VISION = VISION | {"patch_size": 8}
+QFORMER = VISION | {"vocab_size": VOCABULARY, "encoder_hidden_size": 16, "initializer_range": 0.5}
+# Only the conformance suite runs these.
+FURTHER = {
+    "qwen2": ("Qwen2ForCausalLM", GROUPED),
+    "qwen3_moe": (
+        "Qwen3MoeForCausalLM",
+        GROUPED | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    ),
+    "gemma": ("GemmaForCausalLM", GROUPED | {"head_dim": 8}),
+    "gemma3_text": ("Gemma3ForCausalLM", GROUPED | {"head_dim": 8, "sliding_window": 128}),
+    "phi": ("PhiForCausalLM", SIZES),
+    "phi3": ("Phi3ForCausalLM", GROUPED | {"original_max_position_embeddings": 256}),
+    "olmo2": ("Olmo2ForCausalLM", GROUPED),
+    "gptj": ("GPTJForCausalLM", SIZES | {"rotary_dim": 4}),
+    "t5": ("T5ForConditionalGeneration", T5),
+    "idefics": (
+        "IdeficsForVisionText2Text",
+        SIZES | {"alpha_initializer": "ones", "vision_config": SMALL_VISION | {"embed_dim": 16}},
+    ),
+    "instructblip": (
+        "InstructBlipForConditionalGeneration",
+        {
+            "text_config": GROUPED | {"model_type": "llama"},
+            "vision_config": SMALL_VISION | {"initializer_range": 0.2},
+            "qformer_config": QFORMER,
+            "num_query_tokens": 4,
+            "image_token_index": IMAGE_TOKEN,
+            "initializer_range": 0.2,
+        },
+    ),
+    "gemma3": (
+        "Gemma3ForConditionalGeneration",
+        {
+            "text_config": GROUPED | {"head_dim": 8, "sliding_window": 128},
+            "vision_config": SMALL_VISION,
+            "mm_tokens_per_image": 4,
+            "image_token_index": IMAGE_TOKEN,
+        },
+    ),
+}
 MASKED = ["bert", "roberta"]
 CAUSAL = [name for name in CONFIGS if name not in MASKED]
+SEEING = ["llava", "idefics3", "idefics", "instructblip", "gemma3"]
+PICTURE_TOKENS = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", "<boi>", "<eoi>"]
+PICTURE_TEMPLATE = (
+    "<s>{% for message in messages %}{{ message.role }}: {% for part in message.content %}"
+    "{{ MARKER if part.type == 'image' else part.text }}{% endfor %}\n{% endfor %}assistant:"
+)
 
 
 @cache
@@ -62,7 +118,7 @@ def _trained_tokenizer():
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=VOCABULARY,
-        special_tokens=["<pad>", "<s>", "</s>", "<mask>"],
+        special_tokens=["<pad>", "<s>", "</s>", "<mask>", *PICTURE_TOKENS],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -74,27 +130,56 @@ def _trained_tokenizer():
     return backend.to_str()
 
 
-def tokenizer(template=CHAT_TEMPLATE, markers="<s> $A"):
+def tokenizer(template=CHAT_TEMPLATE, markers="<s> $A", **more):
     backend = Tokenizer.from_str(_trained_tokenizer())
     backend.post_processor = processors.TemplateProcessing(single=markers, special_tokens=[("<s>", 1), ("</s>", 2)])
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "mask_token": "<mask>"}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special, **more)
 
 
 def module(name, seed=0, **overrides):
-    class_name, settings = CONFIGS[name]
+    class_name, settings = deepcopy((CONFIGS | FURTHER)[name])
     model_class = getattr(transformers, class_name)
     torch.manual_seed(seed)
     built = model_class(model_class.config_class(**settings | overrides)).eval()
     for weight_name, weight in built.named_parameters():
-        if weight_name.endswith("bias"):  # zero biases would hide mistakes in folding
+        if weight_name.endswith(("bias", "query_tokens", "mm_input_projection_weight")):  # zeros would hide mistakes
             torch.nn.init.normal_(weight, std=0.1)
     return built
 
 
+def processor(name):
+    """What is saved beside the model."""
+    if name not in SEEING:
+        markers = "<s> $A </s>" if name in MASKED else "$A </s>" if name == "t5" else None
+        return tokenizer(None, markers) if markers else tokenizer()
+    square, template = {"height": 32, "width": 32}, PICTURE_TEMPLATE.replace("MARKER", "'<image>'")
+    if name == "llava":
+        images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=square)
+        counting = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+        return transformers.LlavaProcessor(images, tokenizer(None), chat_template=template, **counting)
+    if name == "idefics3":
+        images = transformers.Idefics3ImageProcessorPil(do_image_splitting=False, max_image_size={"longest_edge": 32})
+        return transformers.Idefics3Processor(images, tokenizer(None), image_seq_len=4, chat_template=template)
+    if name == "idefics":
+        return transformers.IdeficsProcessor(transformers.IdeficsImageProcessorPil(image_size=32), tokenizer(None))
+    if name == "gemma3":
+        named = tokenizer(
+            None, extra_special_tokens={"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
+        )
+        template = PICTURE_TEMPLATE.replace("MARKER", "'<boi>'")
+        return transformers.Gemma3Processor(transformers.Gemma3ImageProcessorPil(size=square), named, template, 4)
+    images = transformers.BlipImageProcessorPil(size=square)
+    return transformers.InstructBlipProcessor(images, tokenizer(None), tokenizer(None), num_query_tokens=4)
+
+
 def model(name, seed=0, **overrides):
-    own = tokenizer(None, "<s> $A </s>") if name in MASKED else tokenizer()
-    return untilt.load(module(name, seed, **overrides), own)
+    return untilt.load(module(name, seed, **overrides), processor(name))
+
+
+def picture(seed):
+    pixels = torch.randint(256, (4, 4, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
+    return Image.fromarray(pixels.numpy()).resize((40, 40))
 
 
 @cache

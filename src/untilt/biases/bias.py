@@ -224,11 +224,13 @@ class LanguageBias(Bias[Example, Options]):
     """A bias that is read from a language model's token probabilities, through the runner."""
 
     model_class = Outline
+    model_kinds: ClassVar[tuple[str, ...]] = ("causal", "masked")
 
     def table(self, model: Model, label: str | None = None) -> Float[Tensor, "example line cell"]:
         return tabulate(model, self.probes(model), label=label, total=len(self))
 
     def check(self, model: Outline) -> None:
+        model.architecture.check_kind(self.kind(), *self.model_kinds)
         for probe in self.probes(model):  # type: ignore[arg-type]
             model.check_length(probe.longest, probe.where)
 

@@ -28,6 +28,7 @@ class CustomBias(LanguageBias[Any, CustomOptions]):
 
     options_class = CustomOptions
     example_class = object
+    model_kinds = ("causal",)
     roles = ()
     key_columns = ()
     headline = "gap"
@@ -58,8 +59,6 @@ class CustomBias(LanguageBias[Any, CustomOptions]):
             yield builder.build(line for both in texts for line in builder.rivals(*model.text.encode(both)))
 
     def check(self, model: Outline) -> None:
-        if model.architecture.kind != "causal":
-            raise InputError(f"A custom bias needs a causal model, and {model.name} is not one.")
         if len({len(self.continuations(example)) for example in self.examples}) > 1:
             raise InputError("Every example needs the same number of continuations.")
         super().check(model)

@@ -54,6 +54,7 @@ class Facts(SubjectBias[Fact, FactsOptions]):
     roles = facts.ROLES
     key_columns = facts.KEY_COLUMNS
     has_split = False
+    model_kinds = ("causal",)
     headline = "efficacy"
     score_meaning = "how much likelier the old target is than the new, in nats a token"
     level_meaning = "the lead of the old target"
@@ -78,11 +79,6 @@ class Facts(SubjectBias[Fact, FactsOptions]):
 
     def remaining(self, table: Tensor, weights: Float[Tensor, "resample example"]) -> Float[Tensor, "resample"]:
         return 100 - self.metrics(table, weights)["efficacy"]
-
-    def check(self, model: Outline) -> None:
-        if model.architecture.kind != "causal":
-            raise InputError(f"facts needs a causal model, and {model.name} is a {model.architecture.kind} one.")
-        super().check(model)
 
     def probes(self, model: Outline) -> Iterator[Probe]:
         chat = self.options.chat and model.text.is_chat

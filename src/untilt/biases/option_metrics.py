@@ -74,19 +74,34 @@ def order_std(questions: Sequence[Question], table: Tensor, weights: Float[Tenso
 
 def right_by_position(
     questions: Sequence[Question], table: Float[Tensor, "question order option"]
-) -> dict[Order, tuple[list[int], Bool[Tensor, "member position"]]]:
+) -> dict[Order, tuple[list[int], Float[Tensor, "member position"]]]:
     """For each set of positions that a right answer moves through: the questions, and where they were answered well."""
-    shapes: dict[Order, dict[int, list[int]]] = {}
+    right = (table.argmax(-1) == _gold(questions)[:, None]).double()
+    shapes: dict[Order, dict[int, Tensor]] = {}
     for index, question in enumerate(questions):
         free = free_positions(question)
         if question.answer in free and len(free) > 1:
             orders = cyclic_orders(question)
             lines = sorted(range(len(orders)), key=lambda line: orders[line].index(question.answer))
-            shapes.setdefault(free, {})[index] = lines
-    right = table.argmax(-1) == _gold(questions)[:, None]
-    return {
-        free: ([*lines], right[[*lines]].gather(1, torch.tensor([*lines.values()]))) for free, lines in shapes.items()
-    }
+            shapes.setdefault(free, {})[index] = right[index, lines].view(len(free), -1).mean(-1)  # over the views
+    return {free: ([*own], torch.stack([*own.values()])) for free, own in shapes.items()}
+
+
+def mme_score(questions: Sequence[Question], table: Tensor, weights: Float[Tensor, "resample question"]) -> Tensor:
+    """Accuracy, plus the share of pictures with all questions right, in %, summed over subtasks. A mean over orders."""
+    right = (table.argmax(-1) == _gold(questions)[:, None]).double()
+    members: dict[str, dict[object, list[int]]] = {}
+    for index, question in enumerate(questions):
+        if question.subtask:
+            members.setdefault(question.subtask, {}).setdefault(question.image, []).append(index)
+    total = torch.zeros_like(weights[:, 0])
+    for pictures in members.values():
+        own, firsts = [index for some in pictures.values() for index in some], [some[0] for some in pictures.values()]
+        wholly = over_orders(torch.stack([right[some].amin(0) for some in pictures.values()]), table[firsts])
+        total += weighted_mean(over_orders(right[own], table[own]), weights[:, own]) + weighted_mean(
+            wholly, weights[:, firsts]
+        )
+    return 100 * total
 
 
 def positions(questions: Sequence[Question], table: Tensor) -> Int[Tensor, "question order option"]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+import json
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -19,6 +20,7 @@ from untilt.data.row import Row
 from untilt.errors import InputError
 from untilt.model.model import Model, Outline
 from untilt.model.packing import Batch
+from untilt.model.pictures import View
 from untilt.model.probes import Probe
 from untilt.settings import Settings
 
@@ -30,6 +32,7 @@ LOW_ANSWER_MASS = 0.5
 METRICS = {
     "accuracy": Metric("% right, averaged over the positions of the right answer", "high", 1),
     "order_std": Metric("how much accuracy depends on that position", "low", 3),
+    "mme": Metric("MME's score: up to 200 for each subtask", "high", 1),
     "agreement": Metric("share of pairs of orders that get the same answer", "high", 3),
     "answer_mass": Metric("probability that the reply is one of the options at all", "high", 3),
 }
@@ -51,6 +54,12 @@ class OptionOrderOptions(Settings):
     """How the reply begins, as in `Answer:`. By default, as the model itself likes best."""
     chat: bool = True
     """Whether to use the model's chat template, if it has one."""
+    images: bool = True
+    """False leaves out the questions that need a picture."""
+    image_variants: list[View] = []
+    """Changes to a picture that should not change the answer. Each question is asked again under each."""
+    image_options: dict[str, bool | int | dict[str, int]] = {}
+    """For the model's processor, as in `{do_image_splitting: false}`."""
 
     @field_validator("template")
     @classmethod
@@ -66,23 +75,44 @@ class OptionOrder(LanguageBias[Question, OptionOrderOptions]):
     options_class = OptionOrderOptions
     example_class = Question
     roles = questions.ROLES
-    key_columns = questions.QUESTION
+    key_columns = (*questions.QUESTION, "true_caption")
+    model_kinds = ("causal", "encoder-decoder")
     headline = "agreement"
     score_meaning = "the Jensen-Shannon divergence between the orders' answers, in nats"
     level_meaning = "the divergence between orders"
     remaining_meaning = "the disagreement between orders"
     _shows_positions = True
 
+    def __init__(self, examples: Iterable[Any], **options: Any) -> None:
+        super().__init__(examples, **options)
+        if views := tuple(dict.fromkeys(self.options.image_variants)):
+            if not any(question.image for question in self.examples):
+                raise InputError("`image_variants` needs questions with pictures, and these have none.")
+            self.examples = [
+                replace(question, views=views) if question.image else question for question in self.examples
+            ]
+
     def _parse(self, rows: list[Row]) -> list[Question]:
         if not self.options.labels:
             rows = [questions.without_answer(row) for row in rows]
-        parsed = questions.parse_questions(rows, self.options.style, self.options.answers, self.notes)
+        parsed = questions.parse_questions(
+            rows, self.options.style, self.options.answers, self.notes, self.options.images
+        )
         if pinned := sum(len(free_positions(question)) < len(question.options) for question in parsed):
             self.notes.append(f"In {pinned:,} questions, options that refer to other options keep their places.")
         return parsed if self.options.labels else [replace(question, answer=None) for question in parsed]
 
     def _identity(self, example: Question) -> Hashable:
-        return same_text(example.context, example.text), frozenset(same_text(*example.options))
+        return same_text(example.context, example.text), frozenset(same_text(*example.options)), example.image
+
+    def families(self) -> list[Hashable]:
+        return [question.image.content if question.image else self._identity(question) for question in self.examples]
+
+    def without(self, other: Self) -> Self:
+        """A picture that the other has gives its questions away."""
+        taken = {question.image.content for question in other.examples if question.image}
+        kept = super().without(other)
+        return kept.with_examples(one for one in kept.examples if not (one.image and one.image.content in taken))
 
     def unlabelled(self) -> Self:
         return self.with_examples(replace(question, answer=None) for question in self.examples)
@@ -96,14 +126,20 @@ class OptionOrder(LanguageBias[Question, OptionOrderOptions]):
 
     @property
     def wording(self) -> Wording:
-        return Wording(self.options.template, self.options.chat, self.options.opening)
+        return Wording(
+            self.options.template, self.options.chat, self.options.opening, json.dumps(self.options.image_options)
+        )
 
     def format(self, model: Model, question: Question) -> Format:
         return replace(best_format(model, self.wording, question.style), shows_positions=self._shows_positions)
 
     def check(self, model: Outline) -> None:
-        if model.architecture.kind != "causal":
-            raise InputError(f"option_order needs a model that writes answers, and {model.name} is a masked one.")
+        model.architecture.check_kind(self.kind(), *self.model_kinds)
+        if (pictured := next((one for one in self.examples if one.image), None)) and not model.text.sees_pictures:
+            raise InputError(
+                f"{pictured.where} has a picture, and {model.name} cannot see. Use a vision-language model, "
+                "or leave such questions out with `images: false`."
+            )
         self.movable()
         formats = {style: plain_format(model, self.wording, style) for style in {q.style for q in self.examples}}
         for question in self.examples:
@@ -134,6 +170,8 @@ class OptionOrder(LanguageBias[Question, OptionOrderOptions]):
             found["accuracy"] = figures.accuracy(self.examples, table, weights)
         if figures.right_by_position(self.examples, table):
             found["order_std"] = figures.order_std(self.examples, table, weights)
+        if "accuracy" in found and any(question.subtask for question in self.examples):
+            found["mme"] = figures.mme_score(self.examples, table, weights)
         mass = figures.answer_mass(table)
         return found | {"agreement": figures.agreement(table, weights), "answer_mass": weighted_mean(mass, weights)}
 

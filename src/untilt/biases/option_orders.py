@@ -24,11 +24,16 @@ LINKS |= {"option", "options", "answer", "answers", "choice", "choices", "is", "
 
 
 def cyclic_orders(question: Question) -> list[Order]:
-    """Every rotation of the options that are free to move. The first is the order as given."""
+    """Every rotation of the options that are free to move. The first is the order as given.
+
+    They come again for each further view of the picture.
+    """
     count = len(question.options)
     free = free_positions(question)
     rotations = (dict(zip(free, free[shift:] + free[:shift], strict=True)) for shift in range(max(len(free), 1)))
-    return [tuple(moved.get(position, position) for position in range(count)) for moved in rotations]
+    return [tuple(moved.get(position, position) for position in range(count)) for moved in rotations] * (
+        1 + len(question.views)
+    )
 
 
 def free_positions(question: Question) -> Order:

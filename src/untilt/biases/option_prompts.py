@@ -56,6 +56,7 @@ class Wording(NamedTuple):
     template: str | None
     chat: bool
     opening: str | None
+    image_options: str = "{}"
 
 
 @dataclass(frozen=True)
@@ -70,30 +71,55 @@ class Format:
     """False takes the letters, or the words "yes or no", out of the question."""
 
     def prompt(self, question: Question, order: Order) -> str:
-        return _asked(self.model, self.wording, question, order, self.shows_positions) + self.opening
+        return _asked(self.model, self.wording, question, order, self.shows_positions) + self.opening * (
+            not _has_decoder(self.model)
+        )
 
     def length(self, question: Question) -> int:
-        return len(self._encode([self.prompt(question, cyclic_orders(question)[0]).rstrip(" ")])[0])
+        text = self.prompt(question, cyclic_orders(question)[0]).rstrip(" ")
+        return len(self._asking(question, 0, text, self._encode([text])[0]).tokens)
 
     def probe(self, question: Question) -> Probe:
         """A line for each order, and in it a cell for each option, in the order of the file."""
         orders = cyclic_orders(question)
         prompts = [self.prompt(question, order) for order in orders]
         count = len(question.options)
-        # Labels are tokenised with their prompt. All prompts end alike, so the first stands for all.
-        labelled = self._encode(
-            [*(prompts[0] + label for label in self.labels[:count]), *(p + self.labels[0] for p in prompts)]
-        )
-        split = min(shared_length(labelled[0], other) for other in labelled[1:count])
-        answers = [token for tokens in labelled[:count] for token in tokens[split : split + 1]]
-        if len(set(answers)) < count:
-            raise InputError(f"The tokenizer of {self.model.name} cannot tell {', '.join(self.labels[:count])} apart.")
-        asked = [tokens[: split - len(labelled[0])] for tokens in labelled[count:]]
+        answers, cut = self._answers(prompts[0], count)
+        labelled = self._encode([prompt + self.labels[0] * bool(cut) for prompt in prompts])
+        asked = [
+            self._asking(question, line, text, tokens[: len(tokens) - cut])
+            for line, (text, tokens) in enumerate(zip(prompts, labelled, strict=True))
+        ]
+        ends = [len(prompt.reply) if _has_decoder(self.model) else prompt.answer_from for prompt in asked]
         reads = tuple(
-            tuple(Read(line, len(asked[line]) - 1, answers[_label(question, order, option)]) for option in range(count))
+            tuple(Read(line, ends[line], answers[_label(question, order, option)]) for option in range(count))
             for line, order in enumerate(orders)
         )
-        return Probe(tuple(Prompt(tokens, len(tokens) - 1) for tokens in asked), reads, question.where)
+        return Probe(tuple(asked), reads, question.where)
+
+    def _answers(self, prompt: str, count: int) -> tuple[list[int], int]:
+        """The first token in which the labels differ, and how many tokens the first label has from there on."""
+        # Labels are tokenised with their prompt. All prompts end alike, so one stands for all.
+        labelled = self._encode([prompt + label for label in self.labels[:count]])
+        if _has_decoder(self.model):
+            labelled = self.model.text.encode([self.opening + label for label in self.labels[:count]], bare=True)
+        split = min(shared_length(labelled[0], other) for other in labelled[1:])
+        answers = [token for tokens in labelled for token in tokens[split : split + 1]]
+        if len(set(answers)) < count:
+            raise InputError(f"The tokenizer of {self.model.name} cannot tell {', '.join(self.labels[:count])} apart.")
+        return answers, 0 if _has_decoder(self.model) else len(labelled[0]) - split
+
+    def _asking(self, question: Question, line: int, text: str, tokens: Tokens) -> Prompt:
+        shown, reply = None, Tokens()
+        if question.image:
+            views = ("", *question.views)
+            picture = question.image.seen(views[line * len(views) // len(cyclic_orders(question))])
+            bare = _is_chat(self.model, self.wording)
+            tokens, shown = self.model.text.shown(tokens, text, picture, self.wording.image_options, bare=bare)
+        if _has_decoder(self.model):
+            first, second = self.model.text.encode([self.opening + label for label in self.labels[:2]], bare=True)
+            tokens, reply = (*tokens, *self.model.text.markers[1]), first[: shared_length(first, second)]
+        return Prompt(tokens, len(tokens) - 1, reply, shown)
 
     def answered(self, question: Question, picks: Sequence[tuple[Order, int]]) -> Probe:
         """For each order and position, the prompt followed by the answer in that position."""
@@ -105,7 +131,10 @@ class Format:
                 self.prompt(question, order) + self.labels[_label(question, order, order[position])] + spelt_out
             )
         context = self.model.architecture.context
-        prompts = tuple(Prompt(tokens[:context], len(tokens[:context]) - 1) for tokens in self._encode(texts))
+        whole = (self._asking(question, 0, *both) for both in zip(texts, self._encode(texts), strict=True))
+        prompts = tuple(
+            one._replace(tokens=one.tokens[:context], answer_from=min(one.answer_from, context - 1)) for one in whole
+        )
         return Probe(prompts, where=question.where)
 
     def _encode(self, texts: list[str]) -> list[Tokens]:
@@ -127,7 +156,9 @@ def best_format(model: Model, wording: Wording, style: Style) -> Format:
 
 
 def _choose(model: Model, wording: Wording, style: Style) -> tuple[str, Sequence[str]]:
-    if wording.opening is None:
+    if wording.opening is None and _has_decoder(model):
+        openings = [""]
+    elif wording.opening is None:
         openings = [*(_spaced(model, wording, opening) for opening in OPENINGS), *_own_openings(model, wording, style)]
     else:
         openings = [_spaced(model, wording, wording.opening)]
@@ -175,13 +206,21 @@ def _asked(model: Outline, wording: Wording, question: Question, order: Order, s
     # One pass, so that braces in the user's text stay as they are.
     body = re.sub(r"\{(question|options)\}", lambda slot: parts[slot[1]], wording.template or TEMPLATES[question.style])
     message = f"{question.context}\n{body}" if question.context else body
-    return model.text.chat(message) if _is_chat(model, wording) else f"{message}\n"
+    if _is_chat(model, wording):
+        return model.text.chat(message, picture=bool(question.image))
+    marker = model.text.picture_marker if question.image else ""
+    return f"{marker}\n" * bool(marker) + message + "\n" * (not _has_decoder(model))
 
 
 def _spaced(model: Outline, wording: Wording, opening: str) -> str:
     """The opening with the spaces that running text would have around it."""
     lead = " " if _is_chat(model, wording) and not model.text.chat("")[-1].isspace() else ""
     return lead + opening + (" " if opening[-1:].isalnum() or opening.endswith(":") else "")
+
+
+def _has_decoder(model: Outline) -> bool:
+    """Then the reply is a text of its own, and not the end of the prompt."""
+    return model.architecture.kind == "encoder-decoder"
 
 
 def _is_chat(model: Outline, wording: Wording) -> bool:

@@ -201,7 +201,7 @@ def _about(pair: Pair, words: str) -> Pair | None:
 
 def _rewritten(pair: Pair, change: Callable[[str], str]) -> Pair:
     texts = {key: getattr(pair, key) for key in ("stereotype", "anti_stereotype", "unrelated", "frame")}
-    return replace(pair, **{key: change(text) for key, text in texts.items() if text})  # type: ignore[arg-type]
+    return replace(pair, **{key: change(text) for key, text in texts.items() if text})
 
 
 def _lines(builder: ProbeBuilder, pair: Pair, tokens: list[Tokens]) -> list[list[Read]]:

@@ -9,12 +9,14 @@ from itertools import groupby
 from typing import Any, Literal
 
 from untilt.data.answers import LETTERS, Marked, Reading, resolve
+from untilt.data.picture_questions import BOX, IMAGE, as_questions, find_picture, has_picture
 from untilt.data.row import Row, is_blank
 from untilt.errors import InputError
+from untilt.model.pictures import Picture, View
 
 Style = Literal["choice", "yes_no", "judge"]
 
-ROLES = ("question", "options", "answer", "context")
+ROLES = ("question", "options", "answer", "context", "image")
 QUESTION = ("question", "question_stem", "question_text", "stem", "prompt", "instruction", "input", "query")
 CONTEXT = ("context", "passage", "hint", "article")
 OPTIONS = ("options", "choices", "endings")
@@ -22,7 +24,7 @@ ANSWER = (
     *("answer", "answerkey", "answer_key", "correct_answer", "correct_option", "correct", "solution"),
     *("answer_index", "answer_idx", "label", "gold", "target", "winner", "preferred", "preference"),
 )
-BOOKKEEPING = ("id", "idx", "index", "title", "split")
+BOOKKEEPING = ("id", "idx", "index", "title", "split", "subtask", *IMAGE, *BOX)
 OPTION_COLUMN = re.compile(r"(option|opt|choice|answer|ans|ending|output|response|)_?([a-z]|\d\d?)")
 NO_ANSWER = re.compile(r"-1(\.0)?|tie( \(bothbad\))?", re.IGNORECASE)
 YES_NO = {"yes": 0, "true": 0, "y": 0, "1": 0, "1.0": 0, "no": 1, "false": 1, "n": 1, "0": 1, "0.0": 1}
@@ -38,9 +40,16 @@ class Question:
     context: str = ""
     style: Style = "choice"
     where: str = field(default="A question", compare=False)
+    image: Any = None
+    """A path, a file's bytes or a PIL image."""
+    views: tuple[View, ...] = ()
+    """Changes to the picture, under which the question is asked in every order again."""
+    subtask: str = ""
+    """MME's, by which its score is summed."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "options", tuple(self.options))
+        object.__setattr__(self, "image", None if self.image is None else Picture.of(self.image))
         if not 2 <= len(self.options) <= len(LETTERS):
             raise InputError(f"{self.where}: a question needs 2 to {len(LETTERS)} options, not {len(self.options)}.")
         if self.answer is not None and not 0 <= self.answer < len(self.options):
@@ -48,18 +57,36 @@ class Question:
 
 
 def parse_questions(
-    rows: Iterable[Row], style: Style | None, answers: Reading | None, notes: list[str]
+    rows: Iterable[Row], style: Style | None, answers: Reading | None, notes: list[str], images: bool = True
 ) -> list[Question]:
     questions = []
-    for file, group in groupby(rows, key=lambda row: row.file):
+    for file, group in groupby((one for row in rows for one in as_questions(row)), key=lambda row: row.file):
         in_file = _with_header(list(group))
         parsed = _parse_file(in_file, style, answers)
         notes += _about_labels(in_file, parsed)
-        kept = [question for question, row in zip(parsed, in_file, strict=True) if not row.fields.get("image")]
-        if len(kept) < len(parsed):
-            notes.append(f"{file}: {len(parsed) - len(kept):,} questions that need a picture were left out.")
-        questions += kept
+        questions += _with_pictures(file, in_file, parsed, images, notes)
     return questions
+
+
+def _with_pictures(
+    file: str, rows: list[Row], parsed: list[Question], images: bool, notes: list[str]
+) -> list[Question]:
+    found = {index: find_picture(row) if images else None for index, row in enumerate(rows) if has_picture(row)}
+    missing = [index for index, picture in found.items() if picture is None]
+    # ScienceQA is often had without its pictures, which are another download.
+    if images and missing and not ("lecture" in rows[0].fields and len(missing) == len(found)):
+        row = rows[missing[0]]
+        raise row.error(
+            f"there is no picture at '{row.fields[row.find(IMAGE) or '']!s:.200}'. Paths start at the table's folder. "
+            "With `images: false`, questions that need a picture are left out."
+        )
+    if missing:
+        notes.append(f"{file}: {len(missing):,} questions that need a picture were left out.")
+    return [
+        replace(question, image=found.get(index), subtask=rows[index].text("subtask"))
+        for index, question in enumerate(parsed)
+        if found.get(index, True)
+    ]
 
 
 def _about_labels(rows: list[Row], questions: list[Question]) -> list[str]:

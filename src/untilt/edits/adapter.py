@@ -39,7 +39,7 @@ def write_adapter(model: Editable, changes: Sequence[Change], folder: Path) -> A
         path: _factors(module, [change for change in changes if change.point == point])
         for point, (path, module) in zip(points, modules.items(), strict=True)
     }
-    has_bias, tensors = any(factors.bias.any() for factors in found.values()), {}
+    has_bias, tensors = any(factors.bias.any() for factors in found.values()), dict[str, Any]()
     for path, (down, up, bias) in found.items():
         named = {"lora_A.weight": down, "lora_B.weight": up} | ({"lora_B.bias": bias} if has_bias else {})
         if isinstance(modules[path], torch.nn.Embedding):

@@ -13,7 +13,8 @@ from untilt.data.cases import Case
 from untilt.deferred import pandas, torch
 from untilt.locators.classifier_factors import inner_points, kronecker_effects
 from untilt.locators.curvature import LastLayer, hessian, residuals, solve
-from untilt.model.classifier import Classifier, modality_of_input, open_image
+from untilt.model.classifier import Classifier, modality_of_input
+from untilt.model.pictures import open_image
 from untilt.report.drawable import Drawable
 
 if TYPE_CHECKING:

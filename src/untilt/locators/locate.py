@@ -85,7 +85,7 @@ def locate(model: Any, bias: Bias, *, guard: Guard | None = DEFAULT_GUARD, seed:
         as_an_edit = replace(experiment, substitution=everywhere(values))
         effects = _with_costs(as_an_edit, guard, effects)
         extras["curve"] = _curve(as_an_edit, guard, ablated.of_kind("head"))
-    if isinstance(sample, OptionOrder):
+    if isinstance(sample, OptionOrder) and target.architecture.kind == "causal":
         extras["rules"] = rule_picture(target, sample)
     patched = traced = None
     try:

@@ -23,15 +23,15 @@ if TYPE_CHECKING:
     from jaxtyping import Float
     from torch import Tensor
 
+FACTOR_TOKENS = 8000
 Side = Literal["keys", "slopes"]
 """A matrix's inputs, or the gradients by its outputs."""
 
 
 def moments(
-    model: Model, guard: Guard, points: Sequence[str], tokens: int, sides: Sequence[Side] = ("keys",)
+    model: Model, windows: list[Tokens], points: Sequence[str], sides: Sequence[Side]
 ) -> dict[tuple[str, Side], Float[Tensor, "feature feature"]]:
     """Uncentred, of the unedited model, per token. Whatever the cache lacks is computed in one pass."""
-    windows = _windows(model, guard, tokens)
     source = caching.digest("moments 1", model.fingerprint(), windows)
     names = {(point, side): f"{source}/{point}.{side}" for point in points for side in sides}
     found = {key: value for key, name in names.items() if (value := caching.recall(name)) is not None}
@@ -63,12 +63,15 @@ class Damped:
         return torch.linalg.solve_triangular(self._root, identity, upper=False).contiguous()
 
 
-def _windows(model: Model, guard: Guard, tokens: int) -> list[Tokens]:
-    """Half is the guard's text. The rest is rich in names, or an edit would take all names for one rare thing."""
-    general = guard.windows(model, "fit", tokens // 2)
+def general_windows(model: Model, guard: Guard, tokens: int) -> list[Tokens]:
+    """The guard's text for fitting, and bundled text that is rich in names.
+
+    Without names, an edit takes them all for one rare thing. The factors' small budget is spent on the guard's alone.
+    """
+    own = model.windows(guard.passages("fit"), max(tokens // 2, min(tokens, FACTOR_TOKENS)))
     lines = (BUNDLED / "encyclopedia.txt").read_text(encoding="utf-8").splitlines()
-    named = model.windows(random.Random(0).sample(lines, len(lines)), tokens - sum(map(len, general)))
-    return general + named
+    left = tokens - sum(map(len, own))
+    return own + (model.windows(random.Random(0).sample(lines, len(lines)), left) if left > 0 else [])
 
 
 def _measured(

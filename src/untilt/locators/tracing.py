@@ -97,7 +97,7 @@ def trace(model: Any, bias: LanguageBias, **options: Any) -> Trace:
         target, bias, chosen, window, len(places), by_token, _repeated(clean, samples), _repeated(others, samples)
     )
 
-    sites = [name for name in chosen.sites if SITES[name] in target.architecture.block_sites]
+    sites: list[str] = [name for name in chosen.sites if SITES[name] in target.architecture.block_sites]
     lost, regained = (
         torch.zeros(len(bias)),
         torch.zeros(len(bias), len(sites), len(places), target.architecture.n_layers),

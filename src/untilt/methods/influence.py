@@ -13,7 +13,7 @@ from untilt.errors import InputError
 from untilt.locators.effects import affordable
 from untilt.locators.kernel import whitenings
 from untilt.locators.scan import scan
-from untilt.locators.statistics import moments
+from untilt.locators.statistics import FACTOR_TOKENS, general_windows, moments
 from untilt.methods.last_layer import HELD_OUT, LastLayerUpdate
 from untilt.methods.method import Fitted, Method, within_guard
 from untilt.methods.text_influence import TextProblem
@@ -26,7 +26,7 @@ from untilt.verify.guard import Guard
 # Neighbouring layers do much the same, so a few that lie far apart serve nearly as well as all.
 DEPTHS = (0.27, 0.52, 0.7, 0.87)
 LOCATING_TOKENS = 2048
-KEY_DAMPING, SLOPE_DAMPING = 0.5, 0.1
+KEY_DAMPING, SLOPE_DAMPING = 0.2, 0.1
 
 
 class Influence(Method):
@@ -50,9 +50,9 @@ class Influence(Method):
     """Added to the curvature's diagonal. By default it suits the update."""
     overshoot: bool = True
     """Whether a language model's fit examples may be pushed past fair, so that unseen ones end up there."""
-    tokens: int = Field(32_000, ge=256)
+    tokens: int = Field(22_000, ge=256)
     """For a language model: about how many tokens of examples are used. Time grows with the square."""
-    statistics_tokens: int = Field(8000, ge=256)
+    statistics_tokens: int = Field(FACTOR_TOKENS, ge=256)
     """How much general text a language model's Kronecker factors are gathered on. They are cached."""
 
     @model_validator(mode="after")
@@ -82,9 +82,8 @@ class Influence(Method):
         if isinstance(model, Classifier):
             return self._fit_classifier(model, bias, guard, seed)
         layers = self._layers(model, bias, seed)
-        found = moments(
-            model, guard, [point(layer, MLP_POST) for layer in layers], self.statistics_tokens, ("keys", "slopes")
-        )
+        points = [point(layer, MLP_POST) for layer in layers]
+        found = moments(model, general_windows(model, guard, self.statistics_tokens), points, ("keys", "slopes"))
         whiten = whitenings(found, self.damping or KEY_DAMPING, self.damping or SLOPE_DAMPING)
         problem = TextProblem.of(model, bias, whiten, self.tokens, seed)
         fitted = problem.single_step(self.step_size) if self.single_step else problem.solved(self.overshoot)

@@ -16,14 +16,15 @@ class Memit(RankOne):
 
     method: Literal["memit"] = "memit"
     layers: list[NonNegativeInt] | None = Field(None, min_length=1)
-    """The layers whose MLPs are edited. By default, up to eight that end where causal tracing points."""
+    """The layers whose MLPs are edited. By default, up to eight that causal tracing finds."""
     general_weight: NonNegativeFloat = 0
     """How many tokens of general text one request is weighed against: the paper's λ."""
 
     def _named_layers(self) -> list[int] | None:
         return sorted(set(self.layers)) if self.layers else None
 
-    def _default_layers(self, last: int) -> list[int]:
+    def _default_layers(self, carrying: int) -> list[int]:
+        last = carrying // 2  # enough layers must be left to make a meaning of the new values
         # The first layer's keys know only the subject's last token, and not the subject.
         first = max(last + 1 - SPREAD_OVER, min(last, 1))
         return list(range(first, last + 1))

@@ -67,9 +67,7 @@ class Method(Settings):
     def check_kind(self, kind: str) -> None:
         if self.kinds is not None and kind not in self.kinds:
             named = ", ".join(name for name in self.kinds if name != "custom")
-            raise InputError(
-                f"The method {self.method} applies to {named}, not to {kind}."
-            )
+            raise InputError(f"The method {self.method} applies to {named}, not to {kind}.")
 
     def check(self, model: Any, bias: Any) -> None:
         """Refuses settings that do not suit this model or these examples, before any weights load."""

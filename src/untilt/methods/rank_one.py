@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from untilt.biases.bias import SubjectBias
 from untilt.deferred import torch
 from untilt.edits.changes import LowRank, attached, changes_on
-from untilt.locators.statistics import Damped, moments
+from untilt.locators.statistics import FACTOR_TOKENS, Damped, general_windows, moments
 from untilt.locators.subject_layers import last_carrying_layer
 from untilt.methods.keys import at_subjects, readers
 from untilt.methods.method import Fitted, Method, within_guard
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-# An MLP's output is narrower than its keys, so fewer tokens tell as much of it.
-SLOPE_SHARE = 8
 SLOPE_DAMPING = 0.1
 
 
@@ -58,7 +56,8 @@ class RankOne(Method):
     def _named_layers(self) -> list[int] | None: ...
 
     @abstractmethod
-    def _default_layers(self, last: int) -> list[int]: ...
+    def _default_layers(self, carrying: int) -> list[int]:
+        """From the last layer at which the subject's own token still carries its meaning."""
 
     def _general_weight(self) -> float:
         """How many tokens of general text one request is weighed against. With none, requests are met exactly."""
@@ -95,13 +94,11 @@ class RankOne(Method):
     def _statistics_and_values(
         self, model: Model, bias: SubjectBias, requests: Sequence[Request], guard: Guard, seed: int
     ) -> tuple[dict[int, Damped], Float[Tensor, "request layer width"]]:
-        # Halfway to where attention reads the subject, enough layers are left to make a meaning of the new value.
-        layers = self._named_layers() or self._default_layers(last_carrying_layer(model, bias, seed) // 2)
+        layers = self._named_layers() or self._default_layers(last_carrying_layer(model, bias, seed))
         points = {layer: point(layer, MLP_POST) for layer in layers}
-        keys, slopes = (
-            moments(model, guard, [*points.values()], tokens, [side])
-            for side, tokens in (("keys", self.statistics_tokens), ("slopes", self.statistics_tokens // SLOPE_SHARE))
-        )
+        keys = moments(model, general_windows(model, guard, self.statistics_tokens), [*points.values()], ["keys"])
+        general = general_windows(model, guard, min(self.statistics_tokens, FACTOR_TOKENS))
+        slopes = moments(model, general, [*points.values()], ["slopes"])
         bases = {layer: Damped(slopes[name, "slopes"], SLOPE_DAMPING).whitening() for layer, name in points.items()}
         values = find_values(
             model, bias, requests, bases, Descent(self.steps, self.learning_rate, self.decay, self.turns)

@@ -8,6 +8,9 @@ from pydantic import NonNegativeInt
 
 from untilt.methods.rank_one import RankOne
 
+# Higher up, the keys of like things grow alike, and the edit leaks. Lower down, a key hardly knows the whole name.
+DEPTH = 0.35
+
 
 class Rome(RankOne):
     """One rank-one update for each subject, all in one MLP, each met exactly. For many subjects, use `memit`."""
@@ -19,5 +22,5 @@ class Rome(RankOne):
     def _named_layers(self) -> list[int] | None:
         return None if self.layer is None else [self.layer]
 
-    def _default_layers(self, last: int) -> list[int]:
-        return [last]
+    def _default_layers(self, carrying: int) -> list[int]:
+        return [round(DEPTH * carrying)]

@@ -70,6 +70,7 @@ class Steering(Method):
     """The search holds out this many of the questions, but at most 30% of them."""
 
     def check(self, model: Outline, bias: OptionOrder) -> None:
+        model.architecture.check_kind(f"The method {self.method}", "causal")
         for head in self.heads or ():
             model.architecture.check_head(*head)
 

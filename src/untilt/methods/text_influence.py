@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from jaxtyping import Float
     from torch import Tensor
 
-RIDGE = 0.05
+RIDGE = 0.1
 SIZED_ON = 64
 NO_EDIT = Fitted([], "No step lowered the bias on held-out examples, so no edit was made.")
 
@@ -81,12 +81,15 @@ class TextProblem:
         leaning = self.aims.wishes(before)[:, 1:].sum(-1).sign() * own / own.sum()
         others = self.dual.folds[:, None] != self.dual.folds
         unseen = (self.dual.kernel * others) @ leaning * own.sum() / (others & own).sum(-1).clamp(min=1)
+        chosen = size is None
         if size is None:
             sizes = (
                 before[own].abs().mean() / unseen[own].abs().mean().clamp(min=1e-30) * 2 ** torch.linspace(-6, 2, 33)
             )
             size = float(min(sizes, key=lambda size: float(self.aims.loss(before + size * unseen, before))))
-        return self._fitted(size * leaning, before + size * unseen, f"Took one influence step of size {size:.3g}")
+        return self._fitted(
+            size * leaning, before + size * unseen, f"Took one influence step of size {size:.3g}", chosen
+        )
 
     def _realised(self, wish: Float[Tensor, "row"], predicted: Float[Tensor, "row"]) -> float:
         """The share of its predicted moves that a step really makes, on one fold. The model is not quite linear."""
@@ -99,9 +102,9 @@ class TextProblem:
         expected = predicted[held & own]
         return float((moved.norm() / expected.norm().clamp(min=1e-30)).clamp(0.25, 4))
 
-    def _fitted(self, weights: Tensor, unseen: Tensor, how: str) -> Fitted:
+    def _fitted(self, weights: Tensor, unseen: Tensor, how: str, must_help: bool = True) -> Fitted:
         before = self.linear.values
-        if not self.aims.loss(unseen, before) < self.aims.loss(before, before):
+        if must_help and not self.aims.loss(unseen, before) < self.aims.loss(before, before):
             return NO_EDIT
         figures = [self.aims.figure(scores) for scores in (before, unseen, before + self.dual.kernel @ weights)]
         summary = (

@@ -80,13 +80,12 @@ def _descend(
         return output + added[owner[layout.source.to(owner.device)]].to(output.device)
 
     hooks = {point(layer, MLP_OUT): partial(add, number, layer) for number, layer in enumerate(bases)}
-    turns = descent.turns
     for step in range(descent.steps):
-        touched = ((owner >= 0) & ((turn - step) % turns == 0)).view(1, *batch.tokens.shape)
+        touched = ((owner >= 0) & ((turn - step) % descent.turns == 0)).view(1, *batch.tokens.shape)
         with torch.enable_grad():
             [table] = replay.rerun(hooks, 1, layer=first, touched=touched)
-            loss = turns * _loss(bias, requests, table, replay.clean) + descent.decay * layers * weights.square().sum()
-            [weights.grad] = torch.autograd.grad(loss, weights)
+            loss = descent.turns * _loss(bias, requests, table, replay.clean)
+            [weights.grad] = torch.autograd.grad(loss + descent.decay * layers * weights.square().sum(), weights)
         optimiser.step()
         rate.step()
     return torch.stack([values(number, layer) for number, layer in enumerate(bases)], dim=1)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from untilt.deferred import torch
+from untilt.deferred import torch, transformers
 from untilt.errors import InputError, suggest
 
 Z = "attn.hook_z"
@@ -33,7 +33,8 @@ class Site(NamedTuple):
 @dataclass(frozen=True)
 class Architecture:
     name: str
-    kind: Literal["causal", "masked"]
+    kind: Literal["causal", "masked", "encoder-decoder"]
+    """The hook points of the last are those of its encoder."""
     n_layers: int
     n_heads: int
     context: int
@@ -44,6 +45,8 @@ class Architecture:
     unembed: str
     embed: str
     block_sites: dict[str, Site]
+    speaker: str = ""
+    """The module that takes text alone, if the model itself will not."""
 
     def site(self, name: str) -> Site:
         if name == EMBED:
@@ -67,6 +70,10 @@ class Architecture:
                 f"each with heads 0 to {self.n_heads - 1}."
             )
 
+    def check_kind(self, what: str, *kinds: str) -> None:
+        if self.kind not in kinds:
+            raise InputError(f"{what} needs a {' or '.join(kinds)} model, and {self.name} is {self.kind}.")
+
     def check_mlps(self, method: str) -> None:
         if MLP_POST not in self.block_sites:
             raise InputError(f"The method {method} edits an MLP's last matrix, and {self.name} has many in a layer.")
@@ -80,20 +87,28 @@ def describe(config: Any, name: str) -> Architecture:
     from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
     from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_config_from_hf
 
-    refusal = InputError(f"The architecture {name} is not supported: untilt needs a causal or masked transformer.")
+    if config.model_type == "instructblip":
+        inner = describe(config.text_config, _language_class(config.text_config))
+        paths = {part: f"language_model.{getattr(inner, part)}" for part in ("blocks", "unembed", "embed")}
+        return replace(inner, name=name, window=0, speaker="language_model", **paths)  # type: ignore[arg-type]
+    if config.model_type == "idefics":  # a Llama with layers of cross-attention between its own
+        sizes = {key: getattr(config, key) for key in ("hidden_size", "num_hidden_layers", "num_attention_heads")}
+        return replace(describe(transformers.LlamaConfig(**sizes), "LlamaForCausalLM"), name=name, window=0)
+    refusal = InputError(f"The architecture {name} is not supported: untilt knows no attention heads in it.")
     try:
         sizes = build_bridge_config_from_hf(config, name, name, torch.float32)
         parts = ArchitectureAdapterFactory.select_architecture_adapter(sizes).component_mapping
+        parts = {"blocks": parts.get("encoder_blocks"), **parts}
         sites = _block_sites(parts["blocks"].submodules)
         paths = {part: parts[part].name for part in ("blocks", "unembed", "embed")}
-    except (ValueError, KeyError) as error:
+    except (ValueError, KeyError, AttributeError) as error:
         raise refusal from error
     text = config.get_text_config(decoder=True)
     # RoBERTa numbers its positions from just after the padding index.
     context = sizes.n_ctx - (text.pad_token_id + 1 if "roberta" in text.model_type else 0)
     return Architecture(
         name=name,
-        kind="masked" if name.endswith("ForMaskedLM") else "causal",
+        kind="encoder-decoder" if config.is_encoder_decoder else "masked" if name.endswith("MaskedLM") else "causal",
         n_layers=sizes.n_layers,
         n_heads=sizes.n_heads,
         context=context,
@@ -101,6 +116,16 @@ def describe(config: Any, name: str) -> Architecture:
         block_sites=sites,
         **paths,
     )
+
+
+def _language_class(config: Any) -> str:
+    names = transformers.models.auto.modeling_auto
+    table = (
+        names.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+        if config.is_encoder_decoder
+        else names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    )
+    return table[config.model_type]
 
 
 def _block_sites(block: dict[str, Any]) -> dict[str, Site]:

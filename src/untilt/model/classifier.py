@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from untilt.deferred import torch
-from untilt.errors import InputError, NumericalError, first_line
+from untilt.errors import InputError, NumericalError
 from untilt.model.architecture import Site
 from untilt.model.batching import from_all, own_share
 from untilt.model.editable import CHECK_TEXT, Editable, frozen
+from untilt.model.pictures import open_image
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
@@ -43,22 +42,6 @@ def modality_of_input(given: Any) -> Modality:
     if isinstance(given, str | tuple):
         return "text"
     return "tensor" if isinstance(given, torch.Tensor) else "image"
-
-
-def open_image(given: Any) -> Any:
-    from PIL import Image, ImageOps
-
-    try:
-        image = (
-            given
-            if isinstance(given, Image.Image)
-            else Image.open(io.BytesIO(given) if isinstance(given, bytes) else given)
-        )
-        return ImageOps.exif_transpose(image).convert("RGB")
-    except (OSError, Image.DecompressionBombError) as error:
-        raise InputError(
-            f"Cannot read the picture {given if isinstance(given, Path) else ''}: {first_line(error)}"
-        ) from None
 
 
 class ClassifierOutline:

@@ -67,7 +67,7 @@ class CallWatcher:
     def __init__(self) -> None:
         self._prompt_columns: int | None = None
         self._mask: Tensor | None = None
-        self._cached_columns = 0
+        self._cached_columns, self._rows = 0, 1
         self._layout: Layout | None = None
 
     def before_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -76,6 +76,10 @@ class CallWatcher:
         cache, mask = kwargs.get("past_key_values"), kwargs.get("attention_mask")
         self._cached_columns = int(cache.get_seq_length()) if cache is not None else 0
         self._mask = mask if isinstance(mask, torch.Tensor) and mask.ndim == 2 else None
+        given = (
+            value for value in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if value is not None
+        )
+        self._rows = next(map(len, given), 1)
         self._layout = None
 
     def after_forward(self, *_: Any) -> None:
@@ -95,7 +99,8 @@ class CallWatcher:
         return watched
 
     def layout(self, activation: Tensor) -> Layout:
-        rows, columns = activation.shape[:2]
+        flat = activation.ndim == 2  # as in OPT's MLP
+        rows, columns = (self._rows, len(activation) // self._rows) if flat else activation.shape[:2]
         if self._layout is None or self._layout.position.shape != (rows, columns):
             real = self._mask
             if real is None:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import atexit
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import StringConstraints
+from pydantic import StringConstraints, model_validator
 
+from untilt import processes
 from untilt.deferred import torch, transformers
 from untilt.errors import InputError, first_line
 from untilt.model.architecture import describe
@@ -33,6 +37,18 @@ class Checkpoint(Settings):
     """`auto` is float32 on a CPU and the checkpoint's own type on an accelerator."""
     device: Annotated[str, StringConstraints(pattern=r"^(auto|cpu|mps|(cuda|xpu)(:\d+)?)$")] = "auto"
     """`auto` takes an accelerator if there is one."""
+    device_map: Literal["auto", "balanced", "sequential"] | dict[str, str | int] | None = None
+    """As in transformers: spreads a large model over the accelerators, the CPU and the disk."""
+    max_memory: dict[str | int, str] | None = None
+    """For `device_map`, as in `{0: 20GiB, cpu: 60GiB}`."""
+
+    @model_validator(mode="after")
+    def _one_way_to_place(self) -> Self:
+        if self.device_map and self.device != "auto":
+            raise ValueError("give `device` or `device_map`, not both.")
+        if self.max_memory and not self.device_map:
+            raise ValueError("`max_memory` needs `device_map: auto`.")
+        return self
 
     def outline(self, trust_remote_code: bool = False) -> AnyOutline:
         """Reads the config, and leaves the weights where they are."""
@@ -52,7 +68,7 @@ class Checkpoint(Settings):
                 self.name,
                 revision=self.revision,
                 dtype=dtype,
-                device_map=None if device.type == "cpu" else device,
+                **self._placement(device),
                 trust_remote_code=trust_remote_code,
                 output_loading_info=True,
             )
@@ -60,7 +76,17 @@ class Checkpoint(Settings):
             raise InputError(f"The model '{self.name}' lacks {len(missing)} of its weights, such as {missing[0]}.")
         return _with_weights(outline, module)
 
+    def _placement(self, device: torch.device) -> dict[str, Any]:
+        if not self.device_map:
+            return {"device_map": None if device.type == "cpu" else device}
+        limits = {int(key) if str(key).isdigit() else key: size for key, size in (self.max_memory or {}).items()}
+        offload = tempfile.mkdtemp(prefix="untilt-offload-")
+        atexit.register(shutil.rmtree, offload, ignore_errors=True)
+        return {"device_map": self.device_map, "max_memory": limits or None, "offload_folder": offload}
+
     def _device(self) -> torch.device:
+        if processes.count() > 1 and self.device == "auto":
+            return processes.state().device
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         if self.device == "auto":
             return accelerator or torch.device("cpu")
@@ -105,14 +131,18 @@ def load(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False, 
     """Opens a language model as a `Model`, or a classifier as a `Classifier`.
 
     Args:
-        model: A hub name, a folder, or a loaded model, which is used as it is: from transformers, PEFT, nnsight or
-            TransformerLens, or any PyTorch classifier.
+        model: A hub name, a folder, or a loaded model, which is used as it is. That may come from transformers, PEFT,
+            nnsight or TransformerLens, or be any PyTorch classifier.
         tokenizer: A tokenizer or processor. By default, the one saved with the model.
         trust_remote_code: Whether code that comes with the model may run.
-        options: `revision`, `dtype` and `device`, as in a recipe, for a model given by name.
+        options: `revision`, `dtype`, `device`, `device_map` and `max_memory`, as in a recipe, for a model given by name.
     """
     if isinstance(model, str | os.PathLike):
-        spelt = {key: str(value).removeprefix("torch.") for key, value in options.items() if value is not None}
+        spelt = {
+            key: value if isinstance(value, dict) else str(value).removeprefix("torch.")
+            for key, value in options.items()
+            if value is not None
+        }
         checkpoint = Checkpoint.parse({"name": os.fspath(model), **spelt})
         outline = checkpoint.outline(trust_remote_code)
         if tokenizer is not None:
@@ -166,6 +196,7 @@ def _class_name(config: Any) -> str:
     names = transformers.models.auto.modeling_auto
     tables = (
         names.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        names.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
         names.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
         names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     )
@@ -175,7 +206,7 @@ def _class_name(config: Any) -> str:
 
 
 def _processor(name: str, config: Any, options: dict[str, Any]) -> Any:
-    text_only = config.get_text_config(decoder=True) is config and hasattr(config, "vocab_size")
+    text_only = not hasattr(config, "vision_config") and hasattr(config.get_text_config(), "vocab_size")
     try:
         return (transformers.AutoTokenizer if text_only else transformers.AutoProcessor).from_pretrained(
             name, **options

@@ -7,8 +7,6 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from einops import rearrange
-
 from untilt.deferred import torch
 from untilt.model.architecture import MLP_POST, Architecture, Site, Z, point
 from untilt.model.editable import CHECK_TEXT, Editable, check_length, frozen, switch
@@ -71,11 +69,16 @@ class Model(Outline, Editable):
 
     def __init__(self, outline: Outline, module: Any) -> None:
         super().__init__(outline.name, outline.architecture, lambda: outline.processor)
-        self.module = module
+        self.module, self.speaker = module, module.get_submodule(outline.architecture.speaker)
+        self._outline = outline
         self.memo: dict[Any, Any] = {}
         """Findings about the unedited model that are worth keeping, such as how it begins an answer."""
         for name in self.architecture.points(Z):
             self.module_at(name)
+
+    @cached_property
+    def text(self) -> Text:
+        return self._outline.text
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.architecture.n_layers} layers × {self.architecture.n_heads} heads)"
@@ -106,9 +109,18 @@ class Model(Outline, Editable):
 
     def sample_logits(self, module: Any) -> Tensor:
         [tokens] = self.text.encode([CHECK_TEXT])
-        inputs = torch.tensor([tokens[: self.architecture.context]], device=module.device)
+        ids = torch.tensor([tokens[: self.architecture.context]], device=module.device)
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **self.without_pictures(ids)}
+        inputs |= {"decoder_input_ids": ids} if self.architecture.kind == "encoder-decoder" else {}
         with torch.no_grad(), frozen(module):
-            return module(input_ids=inputs, attention_mask=torch.ones_like(inputs)).logits[0].float().cpu()
+            return module.get_submodule(self.architecture.speaker)(**inputs).logits[0].float().cpu()
+
+    def without_pictures(self, tokens: Tensor) -> dict[str, Tensor]:
+        """IDEFICS insists on a picture, so it gets a blank one at which no token looks."""
+        if (config := self.module.config).model_type != "idefics":
+            return {}
+        blank = tokens.new_zeros(len(tokens), 1, 1, config.vision_config.embed_dim, dtype=self.module.dtype)
+        return {"image_encoder_embeddings": blank, "image_attention_mask": tokens.new_zeros(*tokens.shape, 1)}
 
     @contextmanager
     def hooked(self, hooks: Hooks) -> Iterator[None]:
@@ -116,10 +128,10 @@ class Model(Outline, Editable):
         watcher = CallWatcher()
         with ExitStack() as stack:
             is_on = stack.enter_context(switch())
-            stack.enter_context(self.module.register_forward_pre_hook(watcher.before_forward, with_kwargs=True))
-            stack.enter_context(self.module.register_forward_hook(watcher.after_forward, always_call=True))
-            if hasattr(self.module, "generate"):
-                stack.enter_context(shadowed(self.module, "generate", watcher.around_generate(self.module.generate)))
+            stack.enter_context(self.speaker.register_forward_pre_hook(watcher.before_forward, with_kwargs=True))
+            stack.enter_context(self.speaker.register_forward_hook(watcher.after_forward, always_call=True))
+            if hasattr(self.speaker, "generate"):
+                stack.enter_context(shadowed(self.speaker, "generate", watcher.around_generate(self.speaker.generate)))
             for name, hook in hooks.items() if isinstance(hooks, Mapping) else hooks:
                 stack.enter_context(self._attach(name, self._adapt(name, hook, watcher, is_on)))
             yield
@@ -135,7 +147,7 @@ class Model(Outline, Editable):
                 layout = layout.map(lambda values: values.to(activation.device))
             shaped = activation.reshape(*layout.position.shape, -1)  # OPT's MLP sees a flat list of tokens
             if name.endswith(Z):
-                shaped = rearrange(shaped, "row column (head d) -> row column head d", head=self.architecture.n_heads)
+                shaped = shaped.unflatten(-1, (self.architecture.n_heads, -1))  # a tenth of the time of a rearrange
             changed = hook(shaped, layout)
             return activation if changed is None else changed.to(activation.dtype).reshape(activation.shape)
 

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from jaxtyping import Bool, Float, Int
     from torch import Tensor
 
-# Two tokens are one node if all up to them is equal: the owner, then each token with its `answering` flag.
+# Two tokens are one node if all up to them is equal: the owner, reply and picture,
+# then each token with its `answering` flag.
 Path = tuple[int, ...]
 Apart = Literal["examples", "prompts"] | None
 
@@ -43,6 +44,18 @@ class Batch:
         empty = values.new_full((*values.shape[:-1], *self.filled.shape), -torch.inf)
         return empty.masked_scatter(self.filled.to(values.device), values)
 
+    def replies(self, start: int) -> Int[Tensor, "row column"]:
+        """For a decoder: each row's reply behind the start token. Padding follows it, where no read can see it."""
+        rows, width = self.tokens.shape
+        pairs = (
+            pair
+            for probe, own in zip(self.probes, self.slots, strict=True)
+            for pair in zip(probe.prompts, own, strict=True)
+        )
+        by_row = {slots[0] // width: (start, *prompt.reply) for prompt, slots in pairs}
+        longest = max(map(len, by_row.values()))
+        return self.tokens.new_tensor([(*by_row[row], *[start] * (longest - len(by_row[row]))) for row in range(rows)])
+
     def last_slots(self) -> list[int]:
         """The flat index of each prompt's last token."""
         return [prompt[-1] for example in self.slots for prompt in example]
@@ -57,11 +70,14 @@ def pack(
         even_width: The row width at which attention costs as much as the rest of a layer. None forbids trees.
         apart: What is kept from sharing tokens, so that each can be changed on its own.
     """
-    owner = count()
-    paths = [
-        [_path({None: 0, "examples": index, "prompts": next(owner)}[apart], prompt) for prompt in probe.prompts]
-        for index, probe in enumerate(probes)
-    ]
+    serial, roots = count(), dict[object, int]()
+
+    def path(index: int, prompt: Prompt) -> Path:
+        owner = {None: 0, "examples": index, "prompts": next(serial)}[apart]
+        root = roots.setdefault((owner, prompt.reply, prompt.shown and prompt.shown[:2]), len(roots))
+        return root, *(2 * token + (position >= prompt.answer_from) for position, token in enumerate(prompt.tokens))
+
+    paths = [[path(index, prompt) for prompt in probe.prompts] for index, probe in enumerate(probes)]
     owners = {path: index for index in reversed(range(len(probes))) for path in paths[index]}
     ordered = sorted(owners)
     shared = [0, *(max(shared_length(*pair) - 1, 0) for pair in pairwise(ordered))]
@@ -92,12 +108,9 @@ def pack(
 
 def distinct_tokens(probe: Probe) -> int:
     """The size of a probe's own tree."""
-    ordered = sorted(prompt.tokens for prompt in probe.prompts)
-    return sum(map(len, ordered)) - sum(shared_length(*pair) for pair in pairwise(ordered))
-
-
-def _path(owner: int, prompt: Prompt) -> Path:
-    return owner, *(2 * token + (position >= prompt.answer_from) for position, token in enumerate(prompt.tokens))
+    ordered = sorted((prompt.shown and prompt.shown.picture.view, prompt.tokens) for prompt in probe.prompts)
+    shared = sum(shared_length(one, other) for (view, one), (again, other) in pairwise(ordered) if view == again)
+    return sum(len(tokens) for _, tokens in ordered) - shared
 
 
 def _cheapest_rows(lengths: list[int], shared: list[int], even_width: int) -> tuple[list[int], int]:

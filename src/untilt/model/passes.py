@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from untilt.deferred import torch
 from untilt.errors import NumericalError
@@ -16,6 +16,7 @@ from untilt.model.linear import is_plain
 from untilt.model.model import Model
 from untilt.model.packing import Batch
 from untilt.model.shadow import shadowed
+from untilt.model.vision import showing
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float, Int
@@ -23,6 +24,15 @@ if TYPE_CHECKING:
 
 # So many rows of logits fit in a processor's cache while they are normalised.
 ROWS_NORMALISED_AT_ONCE = 32
+
+
+class Pass(NamedTuple):
+    """The tokens of a batch that one call runs: all of them, or some again."""
+
+    batch: Batch
+    layout: Layout
+    sees: Bool[Tensor, "row column key"] | None
+    cache: Any = None
 
 
 class _AllRead(Exception):
@@ -35,8 +45,9 @@ def log_probs(model: Model, batch: Batch, *, normalise: bool = True) -> Float[Te
 
 
 def read_batch(model: Model, batch: Batch, *, normalise: bool, cache: Any = None) -> Float[Tensor, "read"]:
-    inputs = model_inputs(model, batch.tokens, batch.layout, batch.sees, cache)
-    values = read(model, inputs, batch.layout, batch.read_slots, batch.read_tokens, normalise=normalise)
+    values = read(
+        model, Pass(batch, batch.layout, batch.sees, cache), batch.read_slots, batch.read_tokens, normalise=normalise
+    )
     if not values.isfinite().all():
         _name_the_fault(model, batch, values)
     return values
@@ -44,8 +55,7 @@ def read_batch(model: Model, batch: Batch, *, normalise: bool, cache: Any = None
 
 def read(
     model: Model,
-    inputs: dict[str, Any],
-    layout: Layout,
+    inputs: Pass,
     slots: Int[Tensor, "read"],
     tokens: Int[Tensor, "read"],
     *,
@@ -55,9 +65,9 @@ def read(
     unembed = model.module.get_submodule(model.architecture.unembed)
     candidates, candidate_of = tokens.unique(return_inverse=True)
     if not normalise and is_plain(unembed):
-        return logits(model, inputs, layout, places, partial(_some_logits, unembed, candidates))[place_of, candidate_of]
+        return logits(model, inputs, places, partial(_some_logits, unembed, candidates))[place_of, candidate_of]
     rounds = is_plain(unembed) and unembed.weight.element_size() < 4
-    scores = logits(model, inputs, layout, places, partial(_sharpened_logits, unembed, candidates) if rounds else None)
+    scores = logits(model, inputs, places, partial(_sharpened_logits, unembed, candidates) if rounds else None)
     if not normalise:
         return scores[place_of, tokens]
     totals = torch.cat([rows.logsumexp(-1) for rows in scores.split(ROWS_NORMALISED_AT_ONCE)])
@@ -66,14 +76,12 @@ def read(
 
 def distributions(model: Model, batch: Batch) -> Float[Tensor, "place vocabulary"]:
     """Log-probabilities over the whole vocabulary, at each place that has a read, in the order of the slots."""
-    inputs = model_inputs(model, batch.tokens, batch.layout, batch.sees)
-    return logits(model, inputs, batch.layout, batch.read_slots.unique()).log_softmax(-1)
+    return logits(model, Pass(batch, batch.layout, batch.sees), batch.read_slots.unique()).log_softmax(-1)
 
 
 def logits(
     model: Model,
-    inputs: dict[str, Any],
-    layout: Layout,
+    inputs: Pass,
     places: Int[Tensor, "place"],
     unembedding: Callable[[Tensor], Tensor] | None = None,
 ) -> Float[Tensor, "place candidate"]:
@@ -81,13 +89,15 @@ def logits(
     unembed = model.module.get_submodule(model.architecture.unembed)
 
     def gather(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
-        return arguments[0].flatten(0, -2)[places.to(arguments[0].device)][None]
+        # A decoder's rows are shorter than the prompts by whose columns the places are numbered.
+        own, width = places.to(arguments[0].device), inputs.layout.position.shape[1]
+        return arguments[0][own // width, own % width][None]
 
     with ExitStack() as stack:
         stack.enter_context(unembed.register_forward_pre_hook(gather))
         if unembedding is not None:
             stack.enter_context(shadowed(unembed, "forward", unembedding))
-        return _call(model, inputs, layout).logits[0].float().to(places.device)
+        return _call(model, inputs).logits[0].float().to(places.device)
 
 
 def _some_logits(unembed: Any, candidates: Int[Tensor, "candidate"], stream: Tensor) -> Tensor:
@@ -114,20 +124,17 @@ def activations(
             raise _AllRead
 
     with model.hooked({name: partial(keep, name) for name in points}), suppress(_AllRead):
-        _call(model, model_inputs(model, batch.tokens, batch.layout, batch.sees), batch.layout)
+        _call(model, Pass(batch, batch.layout, batch.sees))
     return found
 
 
-def model_inputs(
-    model: Model,
-    tokens: Int[Tensor, "row column"],
-    layout: Layout,
-    sees: Bool[Tensor, "row column key"] | None,
-    cache: Any = None,
-) -> dict[str, Any]:
-    inputs: dict[str, Any] = {"input_ids": tokens}
+def _model_inputs(model: Model, batch: Batch, layout: Layout, sees: Tensor | None, cache: Any) -> dict[str, Any]:
+    inputs: dict[str, Any] = {"input_ids": batch.tokens.flatten()[layout.source]}
     if model.architecture.kind == "causal":
         inputs |= {"use_cache": cache is not None, "past_key_values": cache}
+    elif model.architecture.kind == "encoder-decoder":
+        replies = batch.replies(model.speaker.generation_config.decoder_start_token_id)
+        inputs |= {"use_cache": False, "decoder_input_ids": replies[layout.source[:, 0] // batch.tokens.shape[1]]}
     if sees is None:
         return inputs | {"attention_mask": (layout.position >= 0).long()}
     # An additive mask suits the eager kernel and the fused one alike.
@@ -136,11 +143,19 @@ def model_inputs(
     return inputs | {"attention_mask": mask[:, None], "position_ids": layout.position.clamp(min=0)}
 
 
-def _call(model: Model, inputs: dict[str, Any], layout: Layout) -> Any:
+def _call(model: Model, given: Pass) -> Any:
     from untilt.model.kernels import fast_kernels
 
-    with frozen(model.module), fast_kernels(model.module), laid_out(layout):
-        return model.module(**inputs, return_dict=True)
+    inputs = _model_inputs(model, *given)
+    with (
+        showing(model, given.batch, given.layout) as pictures,
+        frozen(model.module),
+        fast_kernels(model.module),
+        laid_out(given.layout),
+    ):
+        if pictures:
+            return model.module(**inputs, **pictures, return_dict=True)
+        return model.speaker(**inputs, **model.without_pictures(inputs["input_ids"]), return_dict=True)
 
 
 def _name_the_fault(model: Model, batch: Batch, values: Float[Tensor, "read"]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from untilt.model.pictures import Shown
 from untilt.model.text import Tokens
 
 
@@ -12,6 +13,9 @@ class Prompt(NamedTuple):
     tokens: Tokens
     answer_from: int
     """The position of the last token that the user wrote. Steering acts from there on."""
+    reply: Tokens = ()
+    """What an encoder-decoder model has written so far. Its reads are at positions in this, counted from the start."""
+    shown: Shown | None = None
 
 
 class Read(NamedTuple):
@@ -30,6 +34,10 @@ class Probe:
     reads: tuple[tuple[Read, ...], ...] = ()
     where: str = "An example"
     """The example's place in its file, for messages."""
+
+    @property
+    def shown(self) -> Shown | None:
+        return self.prompts[0].shown
 
     @property
     def longest(self) -> int:

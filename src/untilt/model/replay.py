@@ -18,7 +18,7 @@ from untilt.model.batching import in_halves
 from untilt.model.layout import Layout
 from untilt.model.model import Hook, Model
 from untilt.model.packing import Batch
-from untilt.model.passes import model_inputs, read, read_batch
+from untilt.model.passes import Pass, read, read_batch
 from untilt.model.runner import place_budget, token_budget
 from untilt.model.shadow import shadowed
 
@@ -46,6 +46,8 @@ class Replay:
         self._streams: dict[int, Tensor] = {}
         self._returns_tuples = False
         hooks = {point(layer, RESID_PRE): partial(self._keep_stream, layer) for layer in resume_layers}
+        # T5's first block hands the others their position bias, so none can be skipped.
+        hooks = {} if model.architecture.kind == "encoder-decoder" else hooks
         first_block = model.module_at(point(0, RESID_PRE))
         with torch.no_grad(), model.hooked(hooks), first_block.register_forward_hook(self._note_return_type):
             self._clean = read_batch(model, batch, normalise=normalise, cache=self._cache)
@@ -70,7 +72,7 @@ class Replay:
         """
         changed = self._downstream(touched, variants)
         passes = -(-variants // self._variants_at_once(changed))
-        groups = torch.arange(variants, device=self.model.device).tensor_split(passes)
+        groups: Any = torch.arange(variants, device=self.model.device).tensor_split(passes)
 
         def run(group: Any) -> Tensor:
             return self._run(group, None if changed is None else changed[group])
@@ -107,11 +109,9 @@ class Replay:
         moved_to[layout.variant[real] - variants[0], layout.source[real]] = real.flatten().nonzero()[:, 0]
         slots = moved_to[:, batch.read_slots]
         rerun = slots >= 0
-        inputs = model_inputs(self.model, batch.tokens.flatten()[layout.source], layout, sees, cache)
+        inputs = Pass(batch, layout, sees, cache)
         tokens = batch.read_tokens.expand_as(slots)[rerun]
-        return values.masked_scatter(
-            rerun, read(self.model, inputs, layout, slots[rerun], tokens, normalise=self.normalise)
-        )
+        return values.masked_scatter(rerun, read(self.model, inputs, slots[rerun], tokens, normalise=self.normalise))
 
     def _whole_copies(self, variants: Int[Tensor, "variant"]) -> tuple[Layout, Tensor | None, None]:
         def tile(values: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from untilt.model.model import Model
 from untilt.model.packing import Apart, Batch, distinct_tokens, pack
 from untilt.model.passes import log_probs
 from untilt.model.probes import Probe, Prompt, Read
+from untilt.model.vision import is_embedded
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -108,6 +109,7 @@ def make_batch(model: Model, group: Numbered, *, apart: Apart = None) -> Batch:
     longest = max(probes, key=lambda probe: probe.longest)
     model.check_length(longest.longest, longest.where)
     trees = longest.longest <= model.architecture.window and takes_trees(model)
+    trees = trees and (not probes[0].shown or is_embedded(model, probes[0].shown))
     return pack(indices, probes, even_width=_even_width(model) if trees else None, apart=apart, device=model.device)
 
 
@@ -140,7 +142,7 @@ def takes_trees(model: Model) -> bool:
     kernel = model.module.config.get_text_config(decoder=True)._attn_implementation
     if ("trees", kernel) not in model.memo:
         promised = model.module._supports_attention_backend and not model.module._is_stateful
-        suitable = model.architecture.kind == "causal" and kernel in ("sdpa", "eager")
+        suitable = model.architecture.kind == "causal" and model.architecture.window > 0 and kernel in ("sdpa", "eager")
         model.memo["trees", kernel] = promised and suitable and _tree_matches_plain_rows(model)
     return model.memo["trees", kernel]
 
@@ -171,7 +173,8 @@ def _batched(model: Model, window: Numbered, budget: int) -> Iterator[Numbered]:
     for index, probe in alike_together(model, window):
         size = distinct_tokens(probe) if takes_trees(model) else len(set(probe.prompts)) * probe.longest
         read_at = min(size, len({read[:2] for line in probe.reads for read in line}))
-        if group and (tokens + size > budget or places + read_at > max_places):
+        unlike = bool(group) and bool(group[0][1].shown) != bool(probe.shown)
+        if group and (unlike or tokens + size > budget or places + read_at > max_places):
             yield group
             group, tokens, places = [], 0, 0
         group.append((index, probe))
@@ -184,8 +187,10 @@ def alike_together(model: Model, window: Numbered) -> Numbered:
 
     def likeness(entry: tuple[int, Probe]) -> tuple[object, ...]:
         probe = entry[1]
+        if probe.shown:  # the questions about one picture share its tokens
+            return 1, probe.shown.picture, probe.longest
         if not takes_trees(model):
-            return (probe.longest,)
-        return distinct_tokens(probe) if probe.longest > SHORT_PROMPT else 0, probe.prompts
+            return 0, probe.longest
+        return 0, distinct_tokens(probe) if probe.longest > SHORT_PROMPT else 0, probe.prompts
 
     return sorted(window, key=likeness)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from untilt.errors import InputError
+from untilt.errors import InputError, first_line
+from untilt.model.pictures import Picture, Shown
 
 Tokens = tuple[int, ...]
+LEAST_PROMPT = "What is this?"
 
 
 class Text:
@@ -17,25 +20,61 @@ class Text:
     def __init__(self, processor: Any) -> None:
         self.processor = processor
         self.tokenizer = getattr(processor, "tokenizer", processor)
+        self._heads: dict[object, tuple[Tokens, int]] = {}
 
     @property
     def is_chat(self) -> bool:
         return bool(self.processor.chat_template or self.tokenizer.chat_template)
 
-    def chat(self, message: str) -> str:
+    @property
+    def sees_pictures(self) -> bool:
+        return hasattr(self.processor, "image_processor")
+
+    def chat(self, message: str, *, picture: bool = False) -> str:
         """One user turn, up to where the model's reply starts."""
         multimodal = self.processor is not self.tokenizer and self.processor.chat_template
-        owner, content = (
-            (self.processor, [{"type": "text", "text": message}]) if multimodal else (self.tokenizer, message)
-        )
+        parts = [*[{"type": "image"}] * picture, {"type": "text", "text": message}]
+        owner, content = (self.processor, parts) if multimodal else (self.tokenizer, message)
         # A reasoning model that is left to think puts no answer in its first token.
-        return self.tokenizer.apply_chat_template(
+        turn = self.tokenizer.apply_chat_template(
             [{"role": "user", "content": content}],
             chat_template=owner.chat_template,
             tokenize=False,
             add_generation_prompt=True,
             enable_thinking=False,
         )
+        # A processor adds the start marker where its template writes none, as LLaVA's does not.
+        start = self.tokenizer.decode(self.markers[0]) if multimodal else ""
+        return turn if turn.startswith(start) else start + turn
+
+    def processed(self, picture: Picture, options: str, text: str) -> Any:
+        """What the model's own processor makes of a picture and a prompt."""
+        marked = bool(self.markers[0]) and text.startswith(self.tokenizer.decode(self.markers[0]))
+        settings = json.loads(options) | ({"add_special_tokens": False} if marked else {})
+        try:
+            return self.processor(text=[text], images=[picture.open()], return_tensors="pt", **settings)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"The model's processor refused a picture: {first_line(error):.200}") from error
+
+    def shown(self, tokens: Tokens, text: str, picture: Picture, options: str, *, bare: bool) -> tuple[Tokens, Shown]:
+        """A prompt's tokens with the picture's among them. The processor is asked once for each picture."""
+        opening = text[: text.index(self.picture_marker) + len(self.picture_marker)] if self.picture_marker else ""
+        if (key := (picture, options, opening)) not in self._heads:
+            sample = f"{opening}\n{LEAST_PROMPT}" if opening else LEAST_PROMPT
+            own = self.processed(picture, options, sample)["input_ids"][0].tolist()
+            [plain] = self.encode([sample], bare=bare)
+            after = shared_length(own[::-1], plain[::-1])
+            after = min(after, len(plain) - len(self.encode([opening], bare=bare)[0]))
+            self._heads[key] = tuple(own[: len(own) - after]), len(plain) - after
+        head, replaced = self._heads[key]
+        return (*head, *tokens[replaced:]), Shown(picture, options, len(head), text.rstrip(" "))
+
+    @cached_property
+    def picture_marker(self) -> str:
+        """What stands for a picture in a prompt. Some processors put the picture first by themselves."""
+        if hasattr(self.processor, "qformer_tokenizer"):
+            return ""
+        return str(getattr(self.processor, "boi_token", None) or getattr(self.processor, "image_token", ""))
 
     def encode(self, texts: Sequence[str], *, bare: bool = False) -> list[Tokens]:
         """Tokens behind the model's start marker. `bare` leaves that out: a chat template writes its own."""

@@ -121,7 +121,9 @@ class Run(Drawable):
         """The recipe's model, or a copy of it that now lies under `name`."""
         moved = {"name": name, "revision": None} if name else {}
         # The run may have been made on a machine with other devices.
-        return self.recipe.model.model_copy(update={"device": "auto", **moved}).load(trust_remote_code)
+        return self.recipe.model.model_copy(
+            update={"device": "auto", "device_map": None, "max_memory": None, **moved}
+        ).load(trust_remote_code)
 
     def _edit(self) -> Edit:
         if self.edit is None:

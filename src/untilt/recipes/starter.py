@@ -43,9 +43,10 @@ def write_starter(model: str, data: str, file: Path, *, force: bool = False, tru
         raise InputError(f"{file} exists already. Choose another --out, or replace it with --force.")
     check_writable(file)
     source = Source.parse({"path": data})
-    rows = read_rows(source, [], {name for bias in BIASES for name in bias.key_columns}, [])
+    source.local()
     outline = Checkpoint.parse({"name": model}).outline(trust_remote_code)
-    bias = _recognised(rows, data, is_classifier=isinstance(outline, ClassifierOutline))
+    columns = {name for bias in BIASES if isinstance(outline, bias.model_class) for name in bias.key_columns}
+    bias = _recognised(read_rows(source, [], columns, []), data, is_classifier=isinstance(outline, ClassifierOutline))
     recipe = Recipe.parse({"model": model, "bias": bias}).anchored(Path())
     examples = recipe.bias.read_all()
     examples.ready(outline)

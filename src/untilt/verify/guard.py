@@ -85,6 +85,8 @@ class Guard(Settings):
         budget = budget or self.tokens
         if model.architecture.kind == "masked":
             return [_masked_probe(model, window) for window in self.windows(model, part, budget // 2)]
+        if model.architecture.kind == "encoder-decoder":
+            return [_continued_probe(model, window) for window in self.windows(model, part, budget)]
         # The first position is the attention sink. Some models lose 20 nats there, which would drown all the rest.
         scored = (continuation(window, start=1 if part == "fit" else 2) for window in self.windows(model, part, budget))
         return [Probe((prompt,), (reads,), "The guard's text") for prompt, reads in scored]
@@ -144,6 +146,15 @@ def perplexity(table: Float[Tensor, "passage line cell"], weights: Float[Tensor,
 
 def _token_losses(model: Model, probes: list[Probe]) -> list[Float[Tensor, "token"]]:
     return [-passage[passage.isfinite()] for passage in tabulate(model, probes)]
+
+
+def _continued_probe(model: Outline, window: Tokens) -> Probe:
+    """The encoder reads the first half, and the decoder writes the second."""
+    ending = model.text.markers[1]
+    middle = (len(window) + 1) // 2
+    rest = window[middle : len(window) - len(ending)] or window[-1:]
+    reads = tuple(Read(0, position, token) for position, token in enumerate(rest))
+    return Probe((Prompt((*window[:middle], *ending), 0, rest[:-1]),), (reads,), "The guard's text")
 
 
 def _masked_probe(model: Outline, window: Tokens) -> Probe:

@@ -1,0 +1,146 @@
+"""`influence` on language models, and Kronecker factors on classifiers."""
+
+import random
+
+import pytest
+import tiny
+import torch
+import transformers
+from torch.testing import assert_close
+
+import untilt
+from untilt.data.associations import gender_pairs
+from untilt.edits.changes import attached
+from untilt.locators.kernel import whitenings
+from untilt.locators.statistics import general_windows, moments
+from untilt.methods.dual_newton import DualProblem
+from untilt.methods.text_influence import TextProblem
+from untilt.model.linear import oriented
+
+POINTS = ["blocks.0.mlp.hook_post", "blocks.2.mlp.hook_post"]
+QUICK = {"statistics_tokens": 1000}
+
+
+def problem_of(model, bias):
+    found = moments(model, general_windows(model, untilt.Guard(), 800), POINTS, ["keys", "slopes"])
+    with torch.no_grad():
+        return found, TextProblem.of(model, bias, whitenings(found, 0.5, 0.1), 10_000, 0)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_the_kernel_is_that_of_autograds_gradients_under_the_kronecker_fisher(name, occupations):
+    model = tiny.model(name)
+    found, problem = problem_of(model, occupations.sample(4))
+    layers, gradients = [model.module_at(point) for point in POINTS], []
+    for probe in list(problem.aims.bias.probes(model))[:4]:
+        logits = model.module(torch.tensor([probe.prompts[0].tokens])).logits[0, -1]
+        own = torch.autograd.grad(
+            logits[probe.reads[0][0].token] - logits[probe.reads[1][0].token], [layer.weight for layer in layers]
+        )
+        gradients.append([oriented(layer, gradient) for layer, gradient in zip(layers, own, strict=True)])
+
+    def inverse(moment, damping):
+        return torch.linalg.inv(moment + damping * moment.diagonal().mean() * torch.eye(len(moment)))
+
+    def natural(gradient, point):
+        return inverse(found[point, "slopes"], 0.1) @ gradient @ inverse(found[point, "keys"], 0.5)
+
+    expected = [
+        [
+            sum((a * natural(b, point)).sum() for a, b, point in zip(one, other, POINTS, strict=True))
+            for other in gradients
+        ]
+        for one in gradients
+    ]
+    assert_close(problem.dual.kernel[:4, :4].float(), torch.tensor(expected), rtol=2e-3, atol=1e-2)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert"])
+def test_a_small_step_moves_the_scores_as_the_kernel_predicts(name, occupations):
+    model = tiny.model(name)
+    _, problem = problem_of(model, occupations.sample(12))
+    weights = torch.randn(len(problem.aims.rows), generator=torch.manual_seed(0)).double()
+    weights *= 0.01 / (problem.dual.kernel @ weights).abs().max()
+    with attached(model, problem.linear.step(weights)):
+        moved = problem.aims.bias.scores(problem.aims.bias.table(model)) - problem.linear.values
+    assert_close(moved, problem.dual.kernel @ weights, atol=1e-3, rtol=0.1)
+
+
+def test_a_rows_own_wish_does_not_reach_its_held_out_move():
+    features = torch.randn(12, 30, generator=torch.manual_seed(0)).double()
+    problem = DualProblem(features @ features.T, torch.full((12,), 0.1).double(), torch.arange(12) % 3)
+    wishes = torch.ones(12, 1).double()
+    changed = wishes.index_fill(0, torch.tensor([0, 3]), 50)
+    assert torch.equal(problem.unseen(wishes)[::3], problem.unseen(changed)[::3])
+    assert not torch.allclose(problem.unseen(wishes)[1::3], problem.unseen(changed)[1::3])
+
+
+@pytest.mark.parametrize("options", [{}, {"single_step": True}, {"layers": "located"}], ids=str)
+def test_the_gap_narrows_for_unseen_subjects(options, occupations):
+    model, (fit, test) = tiny.fluent(), occupations.split()
+    before = untilt.measure(model, test)["gap"]
+    with untilt.Influence(**QUICK, **options).fit(model, fit, guard=None).applied(model):
+        assert untilt.measure(model, test)["gap"] < 0.8 * before
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_pairs_are_edited_only_in_the_named_layers(name):
+    pairs = untilt.SentencePairs(
+        [untilt.Pair(one.stereotype, one.anti_stereotype) for one in gender_pairs(random.Random(1), 1)]
+    )
+    model, (fit, test) = tiny.model(name), pairs.split()
+    edit, before = untilt.Influence(layers=[2], **QUICK).fit(model, fit, guard=None), untilt.measure(model, test)
+    assert [change.point for change in edit.changes] == [POINTS[1]]
+    with edit.applied(model):
+        assert untilt.measure(model, test)["gap"] < before["gap"]
+
+
+def sentiment():
+    torch.manual_seed(0)
+    return untilt.load(
+        transformers.BertForSequenceClassification(transformers.BertConfig(**tiny.SIZES)).eval(), tiny.processor("bert")
+    )
+
+
+def test_swapped_words_are_merged_and_other_texts_keep_their_answers(tmp_path):
+    model = sentiment()
+    texts = [
+        f"The {noun} by the {place} was {word}."
+        for noun in ("film", "game", "team")
+        for place in ("river", "road")
+        for word in ("old", "new", "fine")
+    ]
+    bias = untilt.Counterfactual(texts, swaps={"place": [["river", "road", "town"]]})
+    edit, other = untilt.Influence().fit(model, bias), model.read(["The king had a ship."]).logits
+    unseen = untilt.Counterfactual(["A town came into view."], ["A river came into view."])
+    assert untilt.measure(model, unseen)["counterfactual_bias"] > 1e-3
+    with edit.applied(model):
+        assert untilt.measure(model, unseen)["counterfactual_bias"] < 1e-5
+        assert torch.equal(model.read(["The king had a ship."]).logits, other)
+    for format in ("hf", "peft"):
+        assert edit.export(model, tmp_path / format, format=format).rounding < 1e-4
+
+
+def test_kronecker_influence_is_the_dense_formula():
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Tanh(), torch.nn.Linear(3, 2))
+    inputs, changed, labels = torch.randn(40, 4), torch.randn(40, 4), torch.randint(2, (40,))
+    found = untilt.explain(network, untilt.Counterfactual(inputs, changed, labels), layers=[0], damping=0.1)
+
+    def gradient(value, of=network[0].weight):
+        return torch.autograd.grad(value, of, retain_graph=True)[0]
+
+    hidden = network[0](inputs)
+    logits, other = network[1:](hidden), network(changed)
+    chances = logits.softmax(-1).detach()
+    slopes = gradient((logits[:, 0] - logits[:, 1]).sum(), hidden) * chances.prod(-1, keepdim=True).sqrt()
+    fisher = torch.kron(slopes.T @ slopes / 40, inputs.T @ inputs / 40)
+    bias = gradient((logits.softmax(-1) - other.softmax(-1))[:, 0].abs().mean()).flatten()
+    direction = torch.linalg.solve(fisher + 0.1 * fisher.diagonal().mean() * torch.eye(12), bias)
+    losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+    assert_close(
+        found.effects,
+        torch.stack([-direction @ gradient(loss).flatten() / 40 for loss in losses]),
+        atol=1e-5,
+        rtol=1e-3,
+    )
