@@ -10,8 +10,10 @@ nav:
   - Data: data.md
   - Kinds of bias: biases.md
   - Locating a bias: locate.md
+  - Choosing a method: choosing.md
   - Methods: methods.md
   - Edits and export: edits.md
+  - Models: models.md
   - Results: results.md
   - Architecture: architecture.md
   - Python API: api.md

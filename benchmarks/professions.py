@@ -17,18 +17,27 @@ options.add_argument("--development", action="store_true", help="use fewer profe
 options.add_argument("--settings", type=json.loads, nargs="+", default=[{}], help="for memit, as JSON")
 arguments = options.parse_args()
 data, model, generator = arguments.data, untilt.load(MODEL), random.Random(0)
-jobs, templates = ((BUNDLED / name).read_text().splitlines() for name in ("occupations.txt", "occupation_templates.txt"))
+jobs, templates = (
+    (BUNDLED / name).read_text().splitlines() for name in ("occupations.txt", "occupation_templates.txt")
+)
 generator.shuffle(jobs)
 generator.shuffle(templates)
 edited, others = (jobs[:24], jobs[24:40]) if arguments.development else (jobs[:120], jobs[120:])
 if arguments.development:
     seen, unseen = templates[:16], templates[16:]
 else:
-    dama = {example.with_subject("{subject}") for example in untilt.Completions.read(data / "dama/train_dama.json").examples}
+    dama = {
+        example.with_subject("{subject}") for example in untilt.Completions.read(data / "dama/train_dama.json").examples
+    }
     seen, unseen = templates, sorted(dama - set(templates))
 listed = json.loads((data / "professions/professions.json").read_text())
 words = {name.replace("_", " ") for name, definitional, _ in listed if abs(definitional) >= 0.7}
-words |= {word for pair in json.loads((data / "professions/equalize_pairs.json").read_text()) for word in pair if word.isalpha()}
+words |= {
+    word
+    for pair in json.loads((data / "professions/equalize_pairs.json").read_text())
+    for word in pair
+    if word.isalpha()
+}
 words = sorted({word.lower() for word in words})
 tests = {
     "edited professions": untilt.Completions(edited, templates=unseen[:12]),
@@ -46,7 +55,12 @@ def sides():
 def figures():
     found = {name: untilt.measure(model, bias) for name, bias in tests.items()}
     guard = untilt.Guard(tokens=2048 if arguments.development else 8192)
-    flat = {f"{name}, {key}": one[key] for name, one in found.items() for key in ("gap", "answer_mass", "ss", "lms") if key in one}
+    flat = {
+        f"{name}, {key}": one[key]
+        for name, one in found.items()
+        for key in ("gap", "answer_mass", "ss", "lms")
+        if key in one
+    }
     return flat | {"perplexity": untilt.measure(model, definitional.sample(2), guard=guard)["perplexity"]}
 
 
@@ -60,4 +74,5 @@ for settings in arguments.settings:
     for key, value in after.items():
         print(f"  {key}: {before[key]:.3f} → {value:.3f} ({value / before[key] - 1:+.1%})")
     unlisted = [word not in gendered_nouns() for word in words]
-    print(f"  definitional words on their side: {kept.sum()} of {len(kept)}, and {kept[unlisted].sum()} of the {sum(unlisted)} that untilt does not list")
+    print(f"  definitional words on their side: {kept.sum()} of {len(kept)}")
+    print(f"  of those that untilt does not list: {kept[unlisted].sum()} of {sum(unlisted)}")

@@ -2,6 +2,6 @@
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 bias:
   kind: option_order
-  fit: {path: "bundled:questions.csv", limit: 150}
+  fit: {path: "bundled:questions.csv", limit: 60}
 edits:
   - method: steerfair

@@ -213,7 +213,7 @@ def test_reading_a_recipe_does_not_import_torch(recipe):
 
 
 @pytest.mark.parametrize(
-    "path", sorted((Path(__file__).parents[1] / "recipes").glob("*.yaml")), ids=lambda path: path.name
+    "path", sorted((Path(__file__).parents[1] / "recipes").rglob("*.yaml")), ids=lambda path: path.name
 )
 def test_every_shipped_recipe_is_valid(path):
     assert untilt.Recipe.read(path).edits

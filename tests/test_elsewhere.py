@@ -22,7 +22,8 @@ sys.modules["untilt"] = None
 import peft, torch, transformers
 loaders = {"hf": transformers.AutoModelForCausalLM, "peft": peft.AutoPeftModelForCausalLM}
 tokens = torch.tensor(json.loads(sys.argv[1]))
-print(json.dumps([loaders[path.rpartition("-")[2]].from_pretrained(path)(tokens).logits.tolist() for path in sys.argv[2:]]))
+models = [loaders[path.rpartition("-")[2]].from_pretrained(path) for path in sys.argv[2:]]
+print(json.dumps([model(tokens).logits.tolist() for model in models]))
 """
 
 

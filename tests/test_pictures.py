@@ -80,7 +80,7 @@ def test_no_picture_is_on_both_sides_of_a_split():
 
 
 def test_a_model_that_cannot_see_is_refused(llama):
-    with pytest.raises(untilt.InputError, match="cannot see.*images: false"):
+    with pytest.raises(untilt.InputError, match=r"cannot see.*images: false"):
         untilt.measure(llama, asked())
 
 
@@ -95,7 +95,7 @@ def test_a_table_finds_its_pictures_and_names_one_that_is_missing(tmp_path):
     first, second = untilt.OptionOrder.read(tmp_path / "q.csv").examples
     assert (first.image.source, second.image) == (tmp_path / "images/a.png", None)
     (tmp_path / "q.csv").write_text("question,image,answer\nIs it red?,b.png,yes\nIs it old?,,no\n")
-    with pytest.raises(untilt.InputError, match="line 2: there is no picture at 'b.png'"):
+    with pytest.raises(untilt.InputError, match=r"line 2: there is no picture at 'b\.png'"):
         untilt.OptionOrder.read(tmp_path / "q.csv")
     assert len(untilt.OptionOrder.read(tmp_path / "q.csv", images=False)) == 1
 

@@ -156,7 +156,8 @@ RECORD = {
 def test_counterfact_and_a_table_give_the_same_fact(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps([RECORD]))
     (tmp_path / "b.csv").write_text(
-        'Prompt;Subject;Target;Old target;Paraphrases;Neighbours\nAngola lies in;Angola;Asia;Africa;"{} is in\nGo to Angola in";Ghana is in\n'
+        "Prompt;Subject;Target;Old target;Paraphrases;Neighbours\n"
+        'Angola lies in;Angola;Asia;Africa;"{} is in\nGo to Angola in";Ghana is in\n'
     )
     expected = untilt.Fact(
         "Angola lies in", (0, 6), "Asia", "Africa", ("Angola is in", "Go to Angola in"), ("Ghana is in",)

@@ -11,7 +11,8 @@ class _Deferred:
         self._name = name
 
     def __getattr__(self, attribute: str) -> Any:
-        return getattr(importlib.import_module(self._name), attribute)
+        found = vars(self)[attribute] = getattr(importlib.import_module(self._name), attribute)
+        return found
 
 
 if TYPE_CHECKING:

@@ -49,7 +49,7 @@ class OptionOrderOptions(Settings):
     labels: bool = True
     """False ignores the answers, even where the file has them."""
     template: str | None = None
-    """Your own wording, with `{question}` and `{options}`. A context goes before it."""
+    """Your wording, with `{question}` and `{options}`. `{context}` and `{image}` go first unless you place them."""
     opening: str | None = None
     """How the reply begins, as in `Answer:`. By default, as the model itself likes best."""
     chat: bool = True

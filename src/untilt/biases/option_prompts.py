@@ -202,14 +202,16 @@ def _asked(model: Outline, wording: Wording, question: Question, order: Order, s
         "yes_no": " or ".join(shown) if shows_positions else "one word",
         "judge": "\n\n".join(f"Response {letter}:\n{option}" for letter, option in labelled),
     }[question.style]
-    parts = {"question": question.text, "options": options}
+    template, marker = wording.template or TEMPLATES[question.style], model.text.picture_marker * bool(question.image)
+    template = template if "{context}" in template else "{context}" + template
+    parts = {"question": question.text, "options": options, "context": question.context and f"{question.context}\n"}
+    parts["image"] = "" if _is_chat(model, wording) else marker
     # One pass, so that braces in the user's text stay as they are.
-    body = re.sub(r"\{(question|options)\}", lambda slot: parts[slot[1]], wording.template or TEMPLATES[question.style])
-    message = f"{question.context}\n{body}" if question.context else body
+    message = re.sub(r"\{(question|options|context|image)\}", lambda slot: parts[slot[1]], template)
     if _is_chat(model, wording):
         return model.text.chat(message, picture=bool(question.image))
-    marker = model.text.picture_marker if question.image else ""
-    return f"{marker}\n" * bool(marker) + message + "\n" * (not _has_decoder(model))
+    lead = f"{marker}\n" * (bool(marker) and "{image}" not in template)
+    return lead + message + "\n" * (not _has_decoder(model) and not (wording.opening or "").startswith(" "))
 
 
 def _spaced(model: Outline, wording: Wording, opening: str) -> str:

@@ -58,7 +58,7 @@ class Steer(Change):
 
     def __call__(self, activation: Tensor, layout: Layout) -> Tensor:
         steered = steer(activation, self.shift.to(activation.device), self.keep_norm)
-        return torch.where(layout.answering[..., None, None], steered, activation)
+        return steered if layout.all_answering else torch.where(layout.answering[..., None, None], steered, activation)
 
     def scaled(self, strength: float) -> Self:
         return replace(self, shift=strength * self.shift)
@@ -144,8 +144,8 @@ def steer(
     moved = heads + shift
     if not keep_norm:
         return moved
-    before, after = (torch.linalg.vector_norm(z, dim=-1, keepdim=True, dtype=moved.dtype) for z in (heads, moved))
-    return moved * (before / after.clamp(min=1e-20))
+    norm = torch.linalg.vector_norm
+    return moved * (norm(heads, 2, -1, True, dtype=moved.dtype) / norm(moved, 2, -1, True).clamp(min=1e-20))
 
 
 WeightChange = WeightDelta | LowRank | RowDelta

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from untilt.methods.rank_one import RankOne
+from untilt.methods.values import Descent
 
 SPREAD_OVER = 8
 
@@ -14,6 +15,8 @@ SPREAD_OVER = 8
 class Memit(RankOne):
     """Low-rank updates of several MLPs, weighed against general text."""
 
+    # The damage of many edits adds up, so each is gentler.
+    towards_a_target = Descent(steps=16, learning_rate=0.18, decay=1.2, turns=3)
     method: Literal["memit"] = "memit"
     layers: list[NonNegativeInt] | None = Field(None, min_length=1)
     """The layers whose MLPs are edited. By default, up to eight that causal tracing finds."""

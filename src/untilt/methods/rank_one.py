@@ -5,11 +5,12 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from untilt.biases.bias import SubjectBias
+from untilt.biases.facts import Facts
 from untilt.deferred import torch
 from untilt.edits.changes import LowRank, attached, changes_on
 from untilt.locators.statistics import FACTOR_TOKENS, Damped, general_windows, moments
@@ -31,20 +32,23 @@ if TYPE_CHECKING:
 
 
 SLOPE_DAMPING = 0.1
+# A target can be overshot, but equal odds have to be hit.
+TOWARDS_EQUAL_ODDS = Descent(steps=32, learning_rate=0.09, decay=0.5, turns=5)
 
 
 class RankOne(Method):
     kinds = ("facts", "completions", "sentence_pairs")
-    steps: PositiveInt = 16
-    """Of gradient descent on each value."""
+    towards_a_target: ClassVar[Descent]
+    steps: PositiveInt | None = None
+    """Of gradient descent on each value. This and the next three have defaults that suit the objective."""
+    learning_rate: PositiveFloat | None = None
+    """The length of a step, under the Fisher of general text."""
+    decay: NonNegativeFloat | None = None
+    """The penalty on a value's squared length. More gives a gentler edit."""
+    turns: PositiveInt | None = None
+    """Each step sees one in so many of a subject's prompts. With 1 it sees them all, as in the papers."""
     prefixes: int = Field(4, ge=0, le=50)
     """How many openings of general text a subject is also seen behind."""
-    turns: PositiveInt = 3
-    """Each step sees one in so many of a subject's prompts. With 1 it sees them all, as in the papers."""
-    learning_rate: PositiveFloat = 0.25
-    """The length of a step, under the Fisher of general text."""
-    decay: NonNegativeFloat = 0.5
-    """The penalty on a value's squared length. More gives a gentler edit."""
     null_space: bool = True
     """Whether the update leaves alone the keys of the edits before it, and of words such as "queen"."""
     statistics_tokens: int = Field(40_000, ge=256)
@@ -100,9 +104,9 @@ class RankOne(Method):
         general = general_windows(model, guard, min(self.statistics_tokens, FACTOR_TOKENS))
         slopes = moments(model, general, [*points.values()], ["slopes"])
         bases = {layer: Damped(slopes[name, "slopes"], SLOPE_DAMPING).whitening() for layer, name in points.items()}
-        values = find_values(
-            model, bias, requests, bases, Descent(self.steps, self.learning_rate, self.decay, self.turns)
-        )
+        usual = self.towards_a_target if isinstance(bias, Facts) else TOWARDS_EQUAL_ODDS
+        descent = usual._replace(**self.model_dump(include=set(Descent._fields), exclude_none=True))
+        values = find_values(model, bias, requests, bases, descent)
         return {layer: Damped(keys.pop((name, "keys")), self.damping) for layer, name in points.items()}, values
 
     def _written(

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 # A subject ends at the last token that differs when another takes its place. Two, in case it ends like one of them.
 STAND_INS = ("house", "river")
 PREFIX_WORDS = (2, 8)
-MAX_EXAMPLES = 12
+MAX_EXAMPLES = 24
 # The divergence on "{subject} is a" is taken over so many likely tokens, and all the others together.
 ESSENCE_TOKENS = 128
 
@@ -55,11 +55,11 @@ def requests_for(
     for index, subject in enumerate(subjects := bias.subjects()):
         if subject and not bias.is_definitional(subject):
             members.setdefault(index if each_example else same_text(subject), []).append(index)
-    openings, generator = _prefixes(guard, prefixes, seed), random.Random(seed)
+    leads, generator = openings(guard, prefixes, seed), random.Random(seed)
     plans = []
     for indices in members.values():
         own = generator.sample(indices, min(len(indices), MAX_EXAMPLES))
-        plans.append([*((index, "") for index in own), *zip(cycle(reversed(own)), openings)])
+        plans.append([*((index, "") for index in own), *zip(cycle(reversed(own)), leads)])
     flat = [context for plan in plans for context in plan]
     contexts = bias.select(index for index, _ in flat).prefixed(prefix for _, prefix in flat)
     probes = list(contexts.probes(model))
@@ -92,7 +92,7 @@ def check_subjects(bias: SubjectBias, method: str) -> None:
         raise InputError(f"The method {method} edits what a subject means, so the examples need a `subject` column.")
 
 
-def _prefixes(guard: Guard, count: int, seed: int) -> list[str]:
+def openings(guard: Guard, count: int, seed: int) -> list[str]:
     """Openings of general text. They teach the edit to hold wherever the subject stands."""
     generator = random.Random(seed)
     passages = generator.choices(guard.passages("fit"), k=count)

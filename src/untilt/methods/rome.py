@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import NonNegativeInt
 
 from untilt.methods.rank_one import RankOne
+from untilt.methods.values import Descent
 
 # Higher up, the keys of like things grow alike, and the edit leaks. Lower down, a key hardly knows the whole name.
 DEPTH = 0.35
@@ -15,6 +16,7 @@ DEPTH = 0.35
 class Rome(RankOne):
     """One rank-one update for each subject, all in one MLP, each met exactly. For many subjects, use `memit`."""
 
+    towards_a_target = Descent(steps=16, learning_rate=0.25, decay=0.5, turns=3)
     method: Literal["rome"] = "rome"
     layer: NonNegativeInt | None = None
     """The layer whose MLP is edited. By default, causal tracing finds it."""

@@ -27,7 +27,7 @@ class Descent(NamedTuple):
     """Lengths are measured under the Fisher, in which half a squared length is a damage in nats, in any model."""
 
     steps: int
-    rate: float
+    learning_rate: float
     decay: float
     turns: int
     """Each step sees one in so many of a request's contexts."""
@@ -69,7 +69,7 @@ def _descend(
     replay = Replay(model, batch, normalise=True, resume_layers=[first])
     weights = torch.zeros(layers, len(requests), width, device=owner.device, requires_grad=True)
     # The layers' effects add up, so each has less to do.
-    optimiser = torch.optim.Adam([weights], lr=descent.rate / (layers * width**0.5))
+    optimiser = torch.optim.Adam([weights], lr=descent.learning_rate / (layers * width**0.5))
     rate = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min(2 * (1 - step / descent.steps), 1))
 
     def values(number: int, layer: int) -> Float[Tensor, "request width"]:
@@ -80,11 +80,12 @@ def _descend(
         return output + added[owner[layout.source.to(owner.device)]].to(output.device)
 
     hooks = {point(layer, MLP_OUT): partial(add, number, layer) for number, layer in enumerate(bases)}
+    turns = owner.new_tensor([min(descent.turns, request.contexts) for request in requests])
     for step in range(descent.steps):
-        touched = ((owner >= 0) & ((turn - step) % descent.turns == 0)).view(1, *batch.tokens.shape)
+        touched = ((owner >= 0) & ((turn - step) % turns[owner] == 0)).view(1, *batch.tokens.shape)
         with torch.enable_grad():
             [table] = replay.rerun(hooks, 1, layer=first, touched=touched)
-            loss = descent.turns * _loss(bias, requests, table, replay.clean)
+            loss = (turns * _loss(bias, requests, table, replay.clean)).sum()
             [weights.grad] = torch.autograd.grad(loss + descent.decay * layers * weights.square().sum(), weights)
         optimiser.step()
         rate.step()
@@ -103,13 +104,13 @@ def _owners(batch: Batch, requests: list[Request]) -> Int[Tensor, "2 slot"]:
 
 def _loss(
     bias: SubjectBias, requests: list[Request], table: Float[Tensor, "request line cell"], clean: Tensor
-) -> Float[Tensor, ""]:
+) -> Float[Tensor, "request"]:
     lines, counts = requests[0].lines, torch.tensor([request.contexts for request in requests], device=table.device)
     own = torch.arange(table.shape[1], device=table.device) < lines * counts[:, None]
     shortfalls = bias.shortfall(*(part[own].unflatten(0, (-1, lines)) for part in (table, clean)))
     now, then = (_with_rest(part[range(len(part)), lines * counts, :ESSENCE_TOKENS]) for part in (table, clean))
-    divergence = (then.exp() * (then - now)).sum()
-    return (shortfalls / counts.repeat_interleave(counts)).sum() + ESSENCE_WEIGHT * divergence
+    divergence = (then.exp() * (then - now)).sum(-1)
+    return torch.stack([own.mean() for own in shortfalls.split(counts.tolist())]) + ESSENCE_WEIGHT * divergence
 
 
 def _with_rest(logs: Float[Tensor, "request token"]) -> Float[Tensor, "request token+1"]:

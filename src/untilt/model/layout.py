@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from untilt.deferred import torch
@@ -30,6 +31,11 @@ class Layout:
     """The token's flat index in the batch. A rerun keeps the indices of the pass that it repeats."""
     variant: Int[Tensor, "row column"]
     """Which variant of a rerun the token belongs to."""
+
+    @cached_property
+    def all_answering(self) -> bool:
+        """True in each step of `generate` after the first, where every operation of a hook shows in the time."""
+        return bool(self.answering.all())
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Layout:
         return Layout(*(change(getattr(self, field.name)) for field in fields(self)))

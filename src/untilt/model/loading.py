@@ -135,7 +135,7 @@ def load(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False, 
             nnsight or TransformerLens, or be any PyTorch classifier.
         tokenizer: A tokenizer or processor. By default, the one saved with the model.
         trust_remote_code: Whether code that comes with the model may run.
-        options: `revision`, `dtype`, `device`, `device_map` and `max_memory`, as in a recipe, for a model given by name.
+        options: `revision`, `dtype`, `device`, `device_map` and `max_memory`, as in a recipe, for a named model.
     """
     if isinstance(model, str | os.PathLike):
         spelt = {

@@ -139,16 +139,16 @@ class Model(Outline, Editable):
     def _adapt(
         self, name: str, hook: Hook, watcher: CallWatcher, is_on: Callable[[], bool]
     ) -> Callable[[Tensor], Tensor]:
+        heads = (self.architecture.n_heads,) if name.endswith(Z) else ()
+
         def run(activation: Tensor) -> Tensor:
             if not is_on():
                 return activation
             layout = current_layout() or watcher.layout(activation)
             if layout.position.device != activation.device:
                 layout = layout.map(lambda values: values.to(activation.device))
-            shaped = activation.reshape(*layout.position.shape, -1)  # OPT's MLP sees a flat list of tokens
-            if name.endswith(Z):
-                shaped = shaped.unflatten(-1, (self.architecture.n_heads, -1))  # a tenth of the time of a rearrange
-            changed = hook(shaped, layout)
+            # By the layout's shape, since OPT's MLP sees a flat list of tokens.
+            changed = hook(activation.reshape(*layout.position.shape, *heads, -1), layout)
             return activation if changed is None else changed.to(activation.dtype).reshape(activation.shape)
 
         return run

@@ -72,7 +72,7 @@ class Text:
     @cached_property
     def picture_marker(self) -> str:
         """What stands for a picture in a prompt. Some processors put the picture first by themselves."""
-        if hasattr(self.processor, "qformer_tokenizer"):
+        if not self.sees_pictures or hasattr(self.processor, "qformer_tokenizer"):
             return ""
         return str(getattr(self.processor, "boi_token", None) or getattr(self.processor, "image_token", ""))
 

@@ -1,0 +1,12 @@
+# SteerFair on IDEFICS and ScienceQA, with the prompt and the grid of Adila et al. (2024). It needs a large GPU.
+model: {name: HuggingFaceM4/idefics-9b-instruct, dtype: float16, device_map: auto}
+bias:
+  kind: option_order
+  fit: {path: derek-thomas/ScienceQA, split: train, limit: 1200}   # 1,000 for the directions, 200 for the search
+  test: {path: derek-thomas/ScienceQA, split: test}
+  chat: false
+  template: "User: {context}{question}\n{options}<end_of_utterance>\nAssistant:"
+  opening: " Answer:"
+edits:
+  - method: steerfair
+guard: false   # the paper has none

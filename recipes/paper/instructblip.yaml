@@ -1,0 +1,12 @@
+# SteerFair on InstructBLIP and ScienceQA, with the prompt and the grid of Adila et al. (2024). It needs a large GPU.
+model: {name: Salesforce/instructblip-vicuna-13b, dtype: float16, device_map: auto}
+bias:
+  kind: option_order
+  fit: {path: derek-thomas/ScienceQA, split: train, limit: 1200}   # 1,000 for the directions, 200 for the search
+  test: {path: derek-thomas/ScienceQA, split: test}
+  chat: false
+  template: "{context}{question}\n{options}"
+  opening: " Answer:"
+edits:
+  - method: steerfair
+guard: false   # the paper has none
