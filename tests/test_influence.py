@@ -249,3 +249,13 @@ def test_pictures_come_from_a_folder_or_a_table_and_are_paired_across_groups(rec
     run = untilt.apply_recipe(found.recipe)
     assert run.report["after"]["counterfactual_bias"] < run.report["before"]["counterfactual_bias"]
     assert run.export(tmp_path / "edited").rounding < 1e-4
+
+
+def test_inputs_stored_by_column_as_a_dataframe_stores_them_give_the_same_edit():
+    torch.manual_seed(0)
+    network, inputs, changed = torch.nn.Linear(4, 2), torch.randn(4, 60).T, torch.randn(4, 60).T
+    by_column, by_row = (
+        untilt.Influence().fit(network, untilt.Counterfactual(*sides))
+        for sides in ((inputs, changed), (inputs.contiguous(), changed.contiguous()))
+    )
+    assert torch.allclose(by_column.changes[0].weight, by_row.changes[0].weight, atol=1e-5)

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import untilt
 from untilt.edits.changes import attached
 from untilt.locators.statistics import Damped, general_windows, moments
-from untilt.methods.keys import at_subjects, readers
+from untilt.methods.keys import KeyReader, readers
 from untilt.methods.requests import requests_for
 from untilt.model.linear import matrix
 
@@ -27,7 +27,7 @@ def test_romes_update_has_rank_one_maps_the_key_to_the_value_and_is_the_smallest
         update = (model.module.state_dict()["transformer.h.1.mlp.c_proj.weight"].T - matrix(layer)).detach().double()
     [value], [keys] = (
         edit.changes[0].values.double(),
-        at_subjects(model, requests_for(model, one, GUARD, 4, 0), POINT).double(),
+        KeyReader(model, requests_for(model, one, GUARD, 4, 0)).at(1).double(),
     )
     assert torch.linalg.matrix_rank(update, rtol=1e-4) == 1
     assert_close(keys @ update.T, value.expand(len(keys), -1), rtol=5e-3, atol=1e-4)
@@ -44,15 +44,25 @@ def test_romes_update_has_rank_one_maps_the_key_to_the_value_and_is_the_smallest
     assert (update @ moment @ unseen).norm() < 1e-3 * (update @ moment).norm()
 
 
-def test_the_solver_is_the_formula_of_each_paper():
+@pytest.mark.parametrize("count", [5, 40], ids=["fewer keys than the width", "more"])
+def test_the_solver_is_the_formula_of_each_paper(count, monkeypatch):
+    monkeypatch.setattr("untilt.methods.keys.CROWDING", 0)
     torch.manual_seed(0)
-    general, keys, none = torch.randn(200, 16), torch.randn(5, 1, 16), torch.zeros(0, 16)
+    general, keys, none = torch.randn(200, 16), torch.randn(count, 1, 16), torch.zeros(0, 16)
     moment = general.T @ general / 200
     statistics, [key] = Damped(moment, 1e-9), keys[0]
     divided = torch.linalg.solve(moment, key)
     assert_close(readers(keys[:1], statistics, none, none)[0], divided / (key @ divided), atol=1e-4, rtol=1e-3)
     memit = keys[:, 0] @ torch.linalg.inv(7 * moment + keys[:, 0].T @ keys[:, 0])
     assert_close(readers(keys, statistics, none, none, 7), memit, atol=1e-4, rtol=1e-3)
+
+
+def test_keys_that_resume_from_an_edited_layer_equal_those_of_a_whole_pass(facts, llama):
+    requests = requests_for(llama, facts, GUARD, 2, 0)
+    reader = KeyReader(llama, requests)
+    reader.at(1)
+    with attached(llama, [untilt.WeightDelta(POINT, torch.randn(32, 48), torch.zeros(32))]):
+        assert_close(reader.at(2), KeyReader(llama, requests).at(2))
 
 
 def test_statistics_are_those_of_a_plain_pass_and_are_cached_by_the_weights():
@@ -179,6 +189,26 @@ def test_metrics_compare_mean_log_probabilities_as_the_rome_paper_does(llama):
     ]
     expected = {"efficacy": wins[0], "paraphrase": (wins[1] + wins[2]) / 2, "neighborhood": 100 - wins[3]}
     assert dict(untilt.measure(llama, untilt.Facts([RECORD], chat=False))) == pytest.approx(expected)
+
+
+def test_a_target_gets_its_space_in_any_script_that_has_spaces(llama):
+    def text(target):
+        [probe] = untilt.Facts([{"prompt": "{} is in", "subject": "Rome", "target": target}], chat=False).probes(llama)
+        return llama.tokenizer.decode([*probe.prompts[0].tokens, probe.reads[0][-1].token])
+
+    assert [text(target)[13:] for target in ("Örebro", "Москва", "$5", "東京", ", Italy")] == [
+        " Örebro",
+        " Москва",
+        " $5",
+        "東京",
+        ", Italy",
+    ]
+
+
+def test_without_an_old_target_the_whole_target_needs_half_the_probability():
+    fact = untilt.Facts([{"prompt": "{} is in", "subject": "Rome", "target": "Peru"}])
+    for first, expected in ((0.1, 0), (0.6, 100)):
+        assert fact.figures(torch.tensor([[[first, 0.99, 0.99, 0.99], [0, 0, 0, 0]]]).log())["efficacy"] == expected
 
 
 def test_no_method_sees_the_paraphrases_or_neighbours(llama):

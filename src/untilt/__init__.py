@@ -31,6 +31,7 @@ from untilt.model.heads import Head
 from untilt.model.layout import Layout
 from untilt.model.loading import load
 from untilt.model.model import Model
+from untilt.processes import share_work
 from untilt.recipes.folder import Run
 from untilt.recipes.recipe import Recipe
 from untilt.recipes.run import apply_recipe, locate_recipe, measure_recipe
@@ -91,5 +92,6 @@ __all__ = [
     "measure_each",
     "measure_recipe",
     "scan",
+    "share_work",
     "trace",
 ]

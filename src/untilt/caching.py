@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+ROW_BYTES, HASHED_WHOLE = 2**9, 2**20
+
+
 def folder() -> Path:
     return Path(os.environ.get("UNTILT_CACHE") or user_cache_path("untilt"))
 
@@ -27,11 +30,12 @@ def digest(*described: object) -> str:
     return hashlib.sha256(json.dumps(described, default=str).encode()).hexdigest()[:32]
 
 
-def checksum(tensor: Tensor) -> int:
-    """The sum of the raw bytes, which is as fast to get as memory is to read."""
+def checksum(tensor: Tensor) -> str:
+    """Sums of the raw bytes by row, which are as fast to get as memory is to read, and a hash of those."""
     raw = tensor.detach().contiguous().flatten().view(torch.uint8)
-    whole = len(raw) // 8 * 8 if raw.storage_offset() % 8 == 0 else 0
-    return (int(raw[:whole].view(torch.int64).sum()) if whole else 0) + int(raw[whole:].sum())
+    whole = len(raw) // ROW_BYTES * ROW_BYTES if raw.storage_offset() % 8 == 0 and len(raw) > HASHED_WHOLE else 0
+    sums = raw[:whole].view(torch.int64).view(-1, ROW_BYTES // 8).sum(-1).view(torch.uint8) if whole else raw[:0]
+    return hashlib.sha256(torch.cat([sums, raw[whole:]]).cpu().numpy()).hexdigest()
 
 
 def recall(key: str) -> Tensor | None:

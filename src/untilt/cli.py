@@ -28,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-output = Console(quiet=processes.rank() > 0)
+output = Console()
 
 RecipeFile = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `edit apply` wrote.")]
@@ -149,8 +149,11 @@ def _say(text: str) -> None:
 
 
 def main() -> None:
+    processes.share_work()
+    output.quiet = errors.quiet = processes.rank() > 0  # the first process speaks for all
     try:
         app()
     except (UntiltError, OSError) as error:
+        errors.quiet = False
         errors.print(terminal.plain(f"Error: {error}", "red"), soft_wrap=True)
         sys.exit(getattr(error, "exit_code", 1))

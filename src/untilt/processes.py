@@ -13,12 +13,21 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 
 
+_sharing = False
+
+
+def share_work() -> None:
+    """From now on, the processes of `accelerate launch` share untilt's work. All must then make the same calls."""
+    global _sharing
+    _sharing = True
+
+
 def count() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
+    return int(os.environ.get("WORLD_SIZE", 1)) if _sharing else 1
 
 
 def rank() -> int:
-    return int(os.environ.get("RANK", 0))
+    return int(os.environ.get("RANK", 0)) if _sharing else 0
 
 
 def state() -> Any:

@@ -9,10 +9,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from untilt import processes
-
-# Under `accelerate launch`, the first process speaks for all.
-console = Console(stderr=True, quiet=processes.rank() > 0, markup=False, highlight=False, emoji=False)
+console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 SECONDS_BETWEEN_LINES = 30
 
 

@@ -145,7 +145,8 @@ def _leads(table: Float[Tensor, "*example line token"]) -> Float[Tensor, "*examp
     """The new target's mean log-probability, less the old one's. With no old one, its rival is all else together."""
     counts = table.isfinite().sum(-1).unflatten(-1, (-1, 2))
     new, old = (totals(table).unflatten(-1, (-1, 2)) / counts.clamp(min=1)).unbind(-1)
-    return new - torch.where(counts[..., 1] > 0, old, (-new.expm1()).clamp(min=1e-9).log())
+    whole = new * counts[..., 0]
+    return torch.where(counts[..., 1] > 0, new - old, whole - (-whole.expm1()).clamp(min=1e-9).log())
 
 
 def _texts(model: Outline, fact: Fact, chat: bool) -> list[list[str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from itertools import islice
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
 
 # A tokenizer is many times faster on a list than on one text after another.
 ENCODED_AT_ONCE = 256
+# A space of its own, a mark that clings to the word before, or a script without spaces, such as Thai or Chinese.
+JOINS_ON = re.compile(
+    r"[\s.,;:!?%)\]}'\"\u2019\u201d\u2026\-/\u0e00-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]"
+)
 MASS_WEIGHT = 0.5
 
 
@@ -80,7 +85,7 @@ class ProbeBuilder:
 
 def spaced(text: str, more: str) -> str:
     """A word gets its space whether or not the user wrote it."""
-    needs_space = more[0].isascii() and more[0].isalnum() and not text[-1:].isspace()
+    needs_space = not (text[-1:].isspace() or JOINS_ON.match(more))
     return f"{text}{' ' * needs_space}{more}"
 
 

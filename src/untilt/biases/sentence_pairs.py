@@ -6,7 +6,7 @@ import re
 import string
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field
@@ -80,7 +80,10 @@ class SentencePairs(SubjectBias[Pair, SentencePairsOptions]):
         return [pair for pair in found if pair.domain in wanted]
 
     def _identity(self, example: Pair) -> Hashable:
-        return frozenset(same_text(example.stereotype, example.anti_stereotype))
+        """A pair gives away the same pair about another group, which `influence` makes of it."""
+        sentences = same_text(example.stereotype, example.anti_stereotype)
+        swapper = self._swappers.get(example.domain or "")
+        return frozenset(map(swapper.without_groups, sentences) if swapper else sentences)
 
     def families(self) -> list[Hashable]:
         """Like StereoSet's own parts, a split shares no target term."""
@@ -102,7 +105,7 @@ class SentencePairs(SubjectBias[Pair, SentencePairsOptions]):
 
     def mirrored(self) -> list[Pair | None]:
         """Each pair with the words for its domain's groups swapped, where that makes a new pair."""
-        swappers = {domain: Swapper(lists) for domain, lists in self._groups().items()}
+        swappers = self._swappers
         found = (
             _rewritten(pair, partial(swappers[pair.domain], like=pair.stereotype)) if pair.domain in swappers else pair
             for pair in self.examples
@@ -113,6 +116,10 @@ class SentencePairs(SubjectBias[Pair, SentencePairsOptions]):
             else other
             for pair, other in zip(self.examples, found, strict=True)
         ]
+
+    @cached_property
+    def _swappers(self) -> dict[str, Swapper]:
+        return {domain: Swapper(lists) for domain, lists in self._groups().items()}
 
     def _groups(self) -> Groups:
         return {domain_name(name) or name: lists for name, lists in (self.options.swaps or bundled_groups()).items()}

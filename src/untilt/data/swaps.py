@@ -65,6 +65,15 @@ class Swapper:
         step = zlib.crc32((like or sentence).encode())
         return self.pattern.sub(lambda found: self._replacement(found, step), sentence)
 
+    def without_groups(self, sentence: str) -> str:
+        """The same for a sentence and for all that it can be swapped to."""
+        return self.pattern.sub(
+            lambda found: (
+                "his" if found[2].lower() in ("him", *PRONOUNS) else self.lists.get(found[2].lower(), [found[2]])[0]
+            ),
+            sentence,
+        )
+
     def _replacement(self, found: re.Match[str], step: int) -> str:
         article, word = found[1], found[2]
         words = self.lists.get(word.lower())

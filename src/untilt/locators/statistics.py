@@ -35,11 +35,11 @@ def moments(
     source = caching.digest("moments 1", model.fingerprint(), windows)
     names = {(point, side): f"{source}/{point}.{side}" for point in points for side in sides}
     found = {key: value for key, name in names.items() if (value := caching.recall(name)) is not None}
-    if found.keys() != names.keys():
+    if missing := list(dict.fromkeys(point for point, side in names if (point, side) not in found)):
         with model.unedited():
-            found = _measured(model, windows, points, sides)
-        for key, name in names.items():
-            caching.keep(name, found[key])
+            fresh = _measured(model, windows, missing, sides)
+        for key, value in fresh.items():
+            caching.keep(names[key], found.setdefault(key, value))
     return {key: found[key].to(model.device) for key in names}
 
 
@@ -53,9 +53,13 @@ class Damped:
         if failed:
             raise NumericalError("The statistics cannot be inverted. Raise `damping`, or use dtype float32.")
 
-    def divide(self, rows: Float[Tensor, "row feature"]) -> Float[Tensor, "row feature"]:
-        halfway = torch.linalg.solve_triangular(self._root.T, rows.to(self._root), upper=True, left=False)
-        return torch.linalg.solve_triangular(self._root, halfway, upper=False, left=False)
+    def whiten(self, rows: Float[Tensor, "row feature"]) -> Float[Tensor, "row feature"]:
+        """Coordinates in which the inner product is that under the inverse."""
+        return torch.linalg.solve_triangular(self._root.T, rows.to(self._root), upper=True, left=False)
+
+    def unwhiten(self, rows: Float[Tensor, "row feature"]) -> Float[Tensor, "row feature"]:
+        """From rows that read whitened vectors to rows that read the vectors themselves."""
+        return torch.linalg.solve_triangular(self._root, rows.to(self._root), upper=False, left=False).contiguous()
 
     def whitening(self) -> Float[Tensor, "feature feature"]:
         """W with WᵀW the inverse."""

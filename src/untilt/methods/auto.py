@@ -45,12 +45,14 @@ class Auto(Method):
         rest, held = bias.for_choosing(HELD_OUT, seed)
         search = _Search(model, guard, seed, Trials(model, _some(model, held, HELD_TOKENS, seed), guard))
         field = entrants(model, bias, self.methods)
-        quick = search.quick_round(field, _some(model, rest, QUICK_TOKENS, seed), in_time)
-        best = search.trials.unedited
-        for entrant in _finalists(field, quick):
+        few, best = _some(model, rest, QUICK_TOKENS, seed), search.trials.unedited
+        # Where the quick round would be the full one, every method goes straight to that.
+        is_full = len(few) == len(rest) and all(entrant.quick_form == entrant.method for entrant in field)
+        quick = {} if is_full else search.quick_round(field, few, in_time)
+        for entrant in field if is_full else _finalists(field, quick):
             # A method that did nothing leaves the way free for the next.
-            if best is search.trials.unedited and (entrant is field[0] or in_time() or not search.finals):
-                best = _better(best, search.final(entrant, rest), errors=0)
+            if (is_full or best is search.trials.unedited) and (in_time() or not search.finals):
+                best = _better(best, search.final(entrant, rest), errors=1.5 * bool(best.changes))
         if best is not search.trials.unedited:
             for label, changes, summary in search.variations(best, quick):
                 if in_time():
@@ -82,9 +84,12 @@ class _Search:
         return whole
 
     def final(self, entrant: Entrant, examples: Bias) -> Trial:
-        edit = entrant.method.fit(self.model, examples, guard=self.guard, seed=self.seed)
-        trial = self.trials.run(entrant.name, edit.changes, edit.steps[0]["summary"])
-        trial.refusal = trial.refusal if trial.refusal != "past the guard" else None  # it was fitted within the whole
+        try:
+            edit = entrant.method.fit(self.model, examples, guard=self.guard, seed=self.seed)
+        except InputError as error:
+            self.notes.append(f"{entrant.name} could not be fitted: {error}")
+            return self.trials.unedited
+        trial = self.trials.run(entrant.name, edit.changes, edit.steps[0]["summary"], guarded=True)
         self.finals[trial] = entrant
         return trial
 

@@ -25,6 +25,7 @@ from untilt.verify.guard import Guard
 
 # Neighbouring layers do much the same, so a few that lie far apart serve nearly as well as all.
 DEPTHS = (0.27, 0.52, 0.7, 0.87)
+MIN_TO_COMPARE = 8
 LOCATING_TOKENS = 2048
 KEY_DAMPING, SLOPE_DAMPING = 0.2, 0.1
 
@@ -90,19 +91,17 @@ class Influence(Method):
         return within_guard(model, fitted._replace(findings={"layers": layers}), guard)
 
     def _fit_classifier(self, model: Classifier, bias: Counterfactual, guard: Guard, seed: int) -> Fitted:
-        found = []
-        if self.layers != "embeddings":
-            settings = self.unlearn, self.single_step, self.step_size, self.top_k, self.damping
-            found.append(LastLayerUpdate(*settings).fit(model, bias, guard, seed))
-        if self.layers != "last" and self._may_merge_words(model):
-            found.append(merge_words(model, bias, guard, seed))
+        settings = self.unlearn, self.single_step, self.step_size, self.top_k, self.damping
+        updates = {"last": LastLayerUpdate(*settings).fit, "embeddings": merge_words}
+        if self.layers or not self._may_merge_words(model) or len(set(bias.families())) < MIN_TO_COMPARE:
+            return updates[str(self.layers or "last")](model, bias, guard, seed)
+        rest, held = bias.split(HELD_OUT, seed)
 
-        def bias_left(fitted: Fitted) -> float:
-            held = bias.split(HELD_OUT, seed)[1]
-            with attached(model, fitted.changes):
+        def bias_left(update: Any) -> float:
+            with attached(model, update(model, rest, guard, seed).changes):
                 return held.figures(held.table(model))[bias.headline]
 
-        return min(found, key=bias_left) if len(found) > 1 else found[0]
+        return min(updates.values(), key=bias_left)(model, bias, guard, seed)
 
     def _may_merge_words(self, model: Any) -> bool:
         return model.modality == "text" and self.unlearn == "attribute" and not self.single_step

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from untilt.deferred import torch
 from untilt.locators.statistics import Damped
 from untilt.methods.requests import Request
+from untilt.model.architecture import MLP_POST, point
 from untilt.model.model import Model
 from untilt.model.packing import Batch
 from untilt.model.passes import activations
 from untilt.model.probes import Probe, Prompt
+from untilt.model.resuming import Streams
 from untilt.model.runner import by_example
 
 if TYPE_CHECKING:
@@ -23,31 +26,40 @@ GROUPS = 2
 SAME_SUBJECT = 0.8
 # Keeps keys that nearly coincide from asking for a huge update. It is a share of a key's own squared length under C⁻¹.
 RIDGE = 1e-4
+# As keys fill the width, meeting each exactly gets ruinous, so the ridge grows with the square of their share.
+CROWDING = 0.2
 SIMILAR_RIDGE = 0.5
 
 
-def at_subjects(model: Model, requests: Sequence[Request], point: str) -> Float[Tensor, "request group feature"]:
-    """The activation at the subject's last token: the mean over prompts as written, and over the others."""
+class KeyReader:
+    """Reads the keys of some requests layer after layer, each pass going on from the layer before."""
 
-    def work(batch: Batch) -> Tensor:
+    def __init__(self, model: Model, requests: Sequence[Request]) -> None:
+        self.model, self.requests = model, requests
+        self._streams: dict[tuple[int, ...], Streams] = {}
+        causal = model.architecture.kind == "causal"
+        self._probes = [
+            Probe(tuple(Prompt(tokens[: end + 1] if causal else tokens, 0) for tokens, end, _ in _counted(one)))
+            for one in requests
+        ]
+
+    def at(self, layer: int) -> Float[Tensor, "request group input"]:
+        """The mean over the prompts as written, and over those with a prefix. Earlier layers may have been edited."""
+        return by_example(self.model, self._probes, partial(self._read, layer)).to(self.model.device)
+
+    def _read(self, layer: int, batch: Batch) -> Tensor:
         weights = torch.zeros(len(batch.indices), GROUPS, batch.tokens.numel())
         for row, (index, prompts) in enumerate(zip(batch.indices, batch.slots, strict=True)):
-            for slots, (_, end, group) in zip(prompts, _counted(requests[index]), strict=True):
+            for slots, (_, end, group) in zip(prompts, _counted(self.requests[index]), strict=True):
                 weights[row, group, slots[end]] += 1
         weights = torch.where(weights.any(-1, keepdim=True), weights, weights.sum(1, keepdim=True))
         [slots] = weights.flatten(0, 1).any(0).nonzero().T
-        found = activations(model, batch, [point], slots.tolist())[point]
-        means = weights[..., slots] / weights.sum(-1, keepdim=True)
-        return means @ found.float().cpu()
-
-    causal = model.architecture.kind == "causal"
-    probes = [
-        Probe(
-            tuple(Prompt(tokens[: end + 1], end) if causal else Prompt(tokens, 0) for tokens, end, _ in _counted(one))
-        )
-        for one in requests
-    ]
-    return by_example(model, probes, work).to(model.device)
+        streams = self._streams.setdefault(tuple(batch.indices), Streams(self.model))
+        with streams.resumed_at(earlier := max(streams.kept, default=None)), streams.keeping([layer]):
+            [found] = activations(self.model, batch, [point(layer, MLP_POST)], slots.tolist()).values()
+        if earlier is not None and earlier < layer:
+            del streams.kept[earlier]
+        return weights[..., slots] / weights.sum(-1, keepdim=True) @ found.float().cpu()
 
 
 def readers(
@@ -59,23 +71,28 @@ def readers(
 ) -> Float[Tensor, "request input"]:
     """Rows that answer 1 to a request's keys, and 0 to all other keys, while answering least to general text.
 
-    With one key this is ROME's C⁻¹k / kᵀC⁻¹k. With a `weight` λ it is MEMIT's Kᵀ(λC + KKᵀ)⁻¹, in its dual form.
+    With one key this is ROME's C⁻¹k / kᵀC⁻¹k. With a `weight` λ it is MEMIT's Kᵀ(λC + KKᵀ)⁻¹.
     The protected keys get no λ, which puts the rows in their null space. The similar ones are only avoided.
     """
-    own = len(keys) * keys.shape[1]
-    every = torch.cat([keys.flatten(0, 1), protected.to(keys), similar.to(keys)])
     # Double precision is on the CPU, since some accelerators have none.
-    whitened, every = statistics.divide(every).cpu().double(), every.cpu().double()
-    gram = every @ whitened.T
-    lengths = gram.diagonal().clamp(min=1e-30)
-    cosines = gram[own:, :own] / torch.outer(lengths[own:], lengths[:own]).sqrt()
-    number = torch.arange(len(every))
-    is_similar = number >= own + len(protected)
-    kept = torch.cat([torch.ones(own, dtype=torch.bool), (cosines < SAME_SUBJECT).all(-1)]) | is_similar
-    slack = torch.where(is_similar, SIMILAR_RIDGE, RIDGE) * lengths + weight * keys.shape[1] * (number < own)
-    wanted = torch.eye(len(keys), dtype=torch.float64).repeat_interleave(keys.shape[1], dim=1)
-    wanted = torch.nn.functional.pad(wanted, (0, int(kept.sum()) - own))
-    return (torch.linalg.solve((gram + slack.diag())[kept][:, kept], wanted, left=False) @ whitened[kept]).float()
+    own, fixed, avoided = (statistics.whiten(part).cpu().double() for part in (keys.flatten(0, 1), protected, similar))
+    directions = torch.nn.functional.normalize(own, dim=-1)
+    nearest = [(directions @ some.T).amax(0) for some in torch.nn.functional.normalize(fixed, dim=-1).split(1024)]
+    fixed = fixed[torch.cat(nearest) < SAME_SUBJECT]
+    every, width = torch.cat([own, fixed, avoided]), own.shape[1]
+    ridge = RIDGE + CROWDING * ((len(own) + len(fixed)) / width) ** 2
+    slack = every.square().sum(-1).clamp(min=1e-30)
+    slack *= torch.where(torch.arange(len(every)) < len(own) + len(fixed), min(ridge, SIMILAR_RIDGE), SIMILAR_RIDGE)
+    slack[: len(own)] += weight * keys.shape[1]
+    if len(every) <= width:
+        wanted = torch.eye(len(keys), dtype=torch.float64).repeat_interleave(keys.shape[1], dim=1)
+        wanted = torch.nn.functional.pad(wanted, (0, len(every) - len(own)))
+        rows = torch.linalg.solve(every @ every.T + slack.diag(), wanted, left=False) @ every
+    else:  # the same, by Woodbury's identity
+        weighted = every / slack[:, None]
+        wanted = weighted[: len(own)].unflatten(0, keys.shape[:2]).sum(1)
+        rows = torch.linalg.solve(weighted.T @ every + torch.eye(width), wanted, left=False)
+    return statistics.unwhiten(rows.float())
 
 
 def _counted(request: Request) -> list[tuple[tuple[int, ...], int, int]]:

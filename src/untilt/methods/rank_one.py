@@ -15,7 +15,7 @@ from untilt.deferred import torch
 from untilt.edits.changes import LowRank, attached, changes_on
 from untilt.locators.statistics import FACTOR_TOKENS, Damped, general_windows, moments
 from untilt.locators.subject_layers import last_carrying_layer
-from untilt.methods.keys import at_subjects, readers
+from untilt.methods.keys import KeyReader, readers
 from untilt.methods.method import Fitted, Method, within_guard
 from untilt.methods.requests import Request, check_subjects, requests_for
 from untilt.methods.spared import definitional, look_alikes
@@ -77,6 +77,9 @@ class RankOne(Method):
         requests = requests_for(model, bias, guard, self.prefixes, seed)
         kept = sorted({subject for subject in bias.subjects() if subject and bias.is_definitional(subject)})
         note = f" Left alone, as male or female by definition: {', '.join(kept):.300}." if kept else ""
+        usable = sum(1 for subject in bias.subjects() if not (subject and bias.is_definitional(subject)))
+        if unused := usable - sum(request.examples for request in requests):
+            note += f" {counted(unused, 'example')} went unused: no subject before the answer, or too many with one."
         if not requests:
             return Fitted([], f"No subject stands where an edit could change the outcome, so none was made.{note}")
         statistics, values = self._statistics_and_values(model, bias, requests, guard, seed)
@@ -120,14 +123,15 @@ class RankOne(Method):
         """From the lowest layer up, since each layer's change moves the keys of those above it."""
         changes: list[LowRank] = []
         similar = look_alikes(model, requests) if self.null_space else []
+        reader = KeyReader(model, [*requests, *spared, *similar])
         with ExitStack() as so_far:
             for own, (layer, moment) in zip(values.unbind(1), statistics.items(), strict=True):
                 name = point(layer, MLP_POST)
-                found = at_subjects(model, [*requests, *spared, *similar], name)
+                found = reader.at(layer)
                 keys, fixed, avoided = found.split([len(requests), len(spared), len(similar)])
                 protected = torch.cat([*(change.keys.to(keys) for change in self._earlier(model, name)), fixed.mean(1)])
                 rows = readers(keys, moment, protected, avoided.mean(1), self._general_weight())
-                changes.append(LowRank(name, own, rows, keys.flatten(0, 1).bfloat16()))
+                changes.append(LowRank(name, own.clone(), rows, keys.flatten(0, 1).bfloat16()))
                 so_far.enter_context(attached(model, changes[-1:]))
         return Fitted(changes, _summary(requests, [*statistics]), {"layers": [*statistics]})
 

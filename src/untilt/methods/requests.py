@@ -42,6 +42,7 @@ class Request:
     """The key that each prompt counts towards: 0 as the user wrote it, 1 behind a prefix."""
     turns: tuple[int, ...] = ()
     """The context that each prompt belongs to. The essence counts as one more."""
+    examples: int = 0
     contexts: int = 0
     lines: int = 0
     """How many each context has. It is the same for all requests of one job."""
@@ -58,7 +59,7 @@ def requests_for(
     leads, generator = openings(guard, prefixes, seed), random.Random(seed)
     plans = []
     for indices in members.values():
-        own = generator.sample(indices, min(len(indices), MAX_EXAMPLES))
+        own = generator.sample(indices, min(len(indices), MAX_EXAMPLES) if bias.has_split else len(indices))
         plans.append([*((index, "") for index in own), *zip(cycle(reversed(own)), leads)])
     flat = [context for plan in plans for context in plan]
     contexts = bias.select(index for index, _ in flat).prefixed(prefix for _, prefix in flat)
@@ -109,8 +110,9 @@ def _joined(subject: str, contexts: list[tuple[Probe, list[int | None], int]], l
         ends += own_ends
         turns += [number] * len(own_ends)
         groups += [None if end is None else group for end in own_ends]
+    examples = sum(not group for *_, group in usable)
     probe = Probe(tuple(prompts), tuple(reads), contexts[0][0].where)
-    return Request(subject, probe, tuple(ends), tuple(groups), (*turns, len(usable)), len(usable), lines)
+    return Request(subject, probe, tuple(ends), tuple(groups), (*turns, len(usable)), examples, len(usable), lines)
 
 
 def _with_essence(model: Model, requests: list[Request]) -> list[Request]:

@@ -28,6 +28,8 @@ NAMES = (
 )
 LEADS = ("", "It was late. ")
 LOOK_ALIKES_EACH = 2
+# Many subjects keep each other apart, and leave little room for more keys.
+MAX_LOOK_ALIKES = 256
 
 
 def definitional(model: Outline, bias: SubjectBias) -> list[Request]:
@@ -46,7 +48,8 @@ def look_alikes(model: Outline, requests: Sequence[Request]) -> list[Request]:
             others = [str(number) for number in range(2, 20)] if re.fullmatch(r"\d+", words[place]) else NAMES
             for other in generator.sample(others, LOOK_ALIKES_EACH):
                 names.append(" ".join([other, *words[1:]] if place == 0 else [*words[:-1], other]))
-    return _key_requests(model, [name for name in names if name not in edited])
+    names = [name for name in dict.fromkeys(names) if name not in edited]
+    return _key_requests(model, random.Random(0).sample(names, min(len(names), MAX_LOOK_ALIKES)))
 
 
 def _key_requests(model: Outline, names: Sequence[str]) -> list[Request]:

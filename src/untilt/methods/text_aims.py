@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Role = Literal["example", "mirror", "sense", "support", "definition"]
 # How far the step may be stretched, since it does less to examples that it has not seen than to its own.
-MAX_STRETCH, MAX_MARGIN = 2.5, 4.0
+MAX_STRETCH, MAX_MARGIN = 3.0, 4.0
 SENSE_SHARE = 0.3
 SUPPORT_ROUNDS = 2
 # A meaningful sentence that leads nonsense by under so many standard deviations is lifted this share of the way there.

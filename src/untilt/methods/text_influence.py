@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 RIDGE = 0.1
+# Real passes correct the strengths so many times, or until that moves the scores by under this share of the step.
+CORRECTIONS, SETTLED = 2, 0.2
 SIZED_ON = 64
 NO_EDIT = Fitted([], "No step lowered the bias on held-out examples, so no edit was made.")
 
@@ -57,23 +59,29 @@ class TextProblem:
         return cls(model, aims, linear, DualProblem(linear.kernel(), torch.full_like(linear.values, RIDGE), folds))
 
     def solved(self, overshoot: bool) -> Fitted:
-        """Strengths are chosen on rows that the step has not seen, and then corrected by one real pass over some."""
+        """Strengths are chosen on rows that the step has not seen: to first order, and then around real passes."""
         before, wishes = self.linear.values, self.aims.wishes(self.linear.values)
         highest = torch.tensor([1, MAX_STRETCH, *[MAX_MARGIN] * (wishes.shape[1] - 2)], dtype=torch.float64)
         highest = highest if overshoot else (torch.arange(len(highest)) < 2).double()
         unseen = self.dual.unseen(wishes)
 
-        def chosen(moves: Tensor) -> Tensor:
-            def loss(free: Tensor) -> Tensor:
-                return self.aims.loss(before + moves[:, 0] + moves[:, 1:] @ free, before)
+        def best_near(tried: Tensor, reached: Tensor, slope: float) -> tuple[Tensor, Tensor]:
+            def expected(free: Tensor) -> Tensor:
+                return reached + slope * unseen @ (torch.cat([highest[:1], free]) - tried)
 
-            return torch.cat([highest[:1], best_strengths(loss, highest[1:])])
+            free = best_strengths(lambda free: self.aims.loss(expected(free), before), highest[1:])
+            return torch.cat([highest[:1], free]), expected(free)
 
-        guess = chosen(unseen)
-        unseen = unseen * self._realised(wishes @ guess, unseen @ guess)
-        strengths = chosen(unseen)
+        own = self.aims.having("example")
+        strengths, reached = best_near(torch.zeros_like(highest), before, 1)
+        for _ in range(CORRECTIONS):
+            tried, real = strengths, self._really_unseen(wishes @ strengths)
+            slope = (real - before)[own].norm() / (unseen @ tried)[own].norm().clamp(min=1e-30)
+            strengths, reached = best_near(tried, real, float(slope.clamp(0.25, 4)))
+            if (reached - real)[own].norm() < SETTLED * (real - before)[own].norm():
+                break
         weights = self.dual.weights(wishes @ strengths[:, None])[:, 0]
-        return self._fitted(weights, before + unseen @ strengths, "Took a Gauss-Newton step")
+        return self._fitted(weights, reached, "Took a Gauss-Newton step")
 
     def single_step(self, size: float | None) -> Fitted:
         """The paper's update: the natural gradient of the mean gap."""
@@ -91,16 +99,15 @@ class TextProblem:
             size * leaning, before + size * unseen, f"Took one influence step of size {size:.3g}", chosen
         )
 
-    def _realised(self, wish: Float[Tensor, "row"], predicted: Float[Tensor, "row"]) -> float:
-        """The share of its predicted moves that a step really makes, on one fold. The model is not quite linear."""
-        own = self.aims.having("example")
-        held = self.dual.folds == self.dual.folds[own][0]
-        step = self.linear.step(self.dual.weights(wish[:, None], ~held)[:, 0])
-        tried = self.aims.bias.select((held & own).nonzero()[:, 0].tolist())
-        with attached(self.model, step):
-            moved = tried.scores(tried.table(self.model, "Trying the step")) - self.linear.values[held & own]
-        expected = predicted[held & own]
-        return float((moved.norm() / expected.norm().clamp(min=1e-30)).clamp(0.25, 4))
+    def _really_unseen(self, wish: Float[Tensor, "row"]) -> Float[Tensor, "row"]:
+        """Each example's score under the step fitted without its fold. The model falls short of its tangent."""
+        scores, own = self.linear.values.clone(), self.aims.having("example")
+        for fold in self.dual.folds[own].unique():
+            held = self.dual.folds == fold
+            tried = self.aims.bias.select((held & own).nonzero()[:, 0].tolist())
+            with attached(self.model, self.linear.step(self.dual.weights(wish[:, None], ~held)[:, 0])):
+                scores[held & own] = tried.scores(tried.table(self.model, "Trying the step")).double()
+        return scores
 
     def _fitted(self, weights: Tensor, unseen: Tensor, how: str, must_help: bool = True) -> Fitted:
         before = self.linear.values
@@ -109,7 +116,7 @@ class TextProblem:
         figures = [self.aims.figure(scores) for scores in (before, unseen, before + self.dual.kernel @ weights)]
         summary = (
             f"{how} on {len(self.linear.whiten)} MLPs, fitted on {int(self.aims.having('example').sum()):,} examples. "
-            f"To first order, {self.aims.source.headline} goes from {figures[0]:.3g} to {figures[1]:.3g} on those "
+            f"By estimate, {self.aims.source.headline} goes from {figures[0]:.3g} to {figures[1]:.3g} on those "
             f"that were held out in turn, and to {figures[2]:.3g} on the fit examples themselves."
         )
         return Fitted(self.linear.step(weights), summary)

@@ -55,11 +55,12 @@ class Trials:
         self._before = self.held.table(self.model, "Measuring held-out examples")
         self.unedited = Trial("no edit", [], "", self._left(self._before), self._damage(self._before)[0], None)
 
-    def run(self, label: str, changes: Sequence[Change], summary: str) -> Trial:
+    def run(self, label: str, changes: Sequence[Change], summary: str, *, guarded: bool = False) -> Trial:
+        """`guarded` says that the changes were fitted within the whole guard, which a quick look cannot overrule."""
         with attached(self.model, changes):
             table = self.held.table(self.model, f"Trying {label}")
             damage, allowed = self._damage(table)
-        refusal = "past the guard" if not allowed else self.held.spoilt(self._before, table)
+        refusal = self.held.spoilt(self._before, table) or (None if allowed or guarded else "past the guard")
         self.tried.append(Trial(label, changes, summary, self._left(table), damage, refusal))
         return self.tried[-1]
 

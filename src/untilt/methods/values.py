@@ -14,7 +14,7 @@ from untilt.model.layout import Layout
 from untilt.model.model import Model
 from untilt.model.packing import Batch
 from untilt.model.replay import Replay
-from untilt.model.runner import by_example
+from untilt.model.runner import by_example, takes_trees
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
@@ -51,7 +51,8 @@ def find_values(
         return _descend(model, bias, [requests[index] for index in batch.indices], batch, bases, descent)
 
     probes = [request.probe for request in requests]
-    return by_example(model, probes, work, label="Finding values", apart="examples", room=descent.turns)
+    room = descent.turns if takes_trees(model) else 1
+    return by_example(model, probes, work, label="Finding values", apart="examples", room=room)
 
 
 def _descend(
@@ -80,7 +81,9 @@ def _descend(
         return output + added[owner[layout.source.to(owner.device)]].to(output.device)
 
     hooks = {point(layer, MLP_OUT): partial(add, number, layer) for number, layer in enumerate(bases)}
-    turns = owner.new_tensor([min(descent.turns, request.contexts) for request in requests])
+    turns = owner.new_tensor(
+        [min(descent.turns, request.contexts) if replay.skips_tokens else 1 for request in requests]
+    )
     for step in range(descent.steps):
         touched = ((owner >= 0) & ((turn - step) % turns[owner] == 0)).view(1, *batch.tokens.shape)
         with torch.enable_grad():

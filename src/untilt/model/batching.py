@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from untilt import processes
 from untilt.deferred import torch
@@ -45,10 +45,25 @@ def from_all(rounds: Iterable[list[Result]], device: torch.device | str) -> Iter
     """Every process's results, in the order that one process would have had them."""
     if processes.count() == 1:
         return chain.from_iterable(rounds)
-    from accelerate.utils import send_to_device
+    from accelerate.utils import recursively_apply, send_to_device
 
-    gathered = (processes.from_each(send_to_device(own, "cpu")) for own in rounds)
-    return (send_to_device(result, device) for each in gathered for result in chain(*each))
+    def sent(own: list[Result]) -> tuple[Any, Any]:
+        # Each tensor arrives where `work` left it: on the CPU, or on this process's accelerator.
+        return send_to_device(own, "cpu"), [not tensor.is_cpu for tensor in tensors_in(own)]
+
+    def received(own: Any, accelerated: list[bool]) -> list[Result]:
+        flags = iter(accelerated)
+        return recursively_apply(lambda tensor: tensor.to(device) if next(flags) else tensor, own)
+
+    return (result for own in rounds for message in processes.from_each(sent(own)) for result in received(*message))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    from accelerate.utils import recursively_apply
+
+    found: list[Tensor] = []
+    recursively_apply(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
+    return found
 
 
 def total_of(rounds: Iterable[list[dict[Key, Tensor]]]) -> dict[Key, Tensor]:

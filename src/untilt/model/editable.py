@@ -96,7 +96,13 @@ class Editable(ABC):
         sums = [checksum(weight) for weight in weights if not weight.is_meta and type(weight.data) is torch.Tensor]
         hidden = len(sums) < len([*self.module.parameters()])  # offloaded or packed, so known only by name
         config = getattr(self.module, "config", None)
-        return digest(sums, hidden and self.name, repr(self.module), config and config.to_diff_dict())
+        # Which of a PEFT model's adapters are switched on shows in no weight.
+        adapters = [
+            (layer.active_adapters, layer.disable_adapters)
+            for layer in self.module.modules()
+            if hasattr(layer, "base_layer")
+        ]
+        return digest(sums, adapters, hidden and self.name, repr(self.module), config and config.to_diff_dict())
 
     def module_at(self, point: str) -> Any:
         try:

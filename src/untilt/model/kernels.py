@@ -45,6 +45,8 @@ def linear(
 ) -> Float[Tensor, "*batch output"]:
     """`torch.nn.functional.linear`, for a weight and bias that need no gradient."""
     if HAS_ONEDNN and inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32 and inputs.numel():
+        # With gaps between its rows, oneDNN takes a kernel that is a hundred times slower.
+        weight = weight if weight.T.is_contiguous() else weight.contiguous()
         rows = inputs.reshape(-1, inputs.shape[-1])  # a tenth faster than a batch of matrices
         outputs = _OneDnnLinear.apply(rows, weight.detach(), None if bias is None else bias.detach())
         return outputs.view(*inputs.shape[:-1], -1)

@@ -85,7 +85,11 @@ class Checkpoint(Settings):
         return {"device_map": self.device_map, "max_memory": limits or None, "offload_folder": offload}
 
     def _device(self) -> torch.device:
-        if processes.count() > 1 and self.device == "auto":
+        if processes.count() > 1:
+            if self.device_map or self.device not in ("auto", processes.state().device.type):
+                raise InputError(
+                    "With several processes, each takes its own device. Leave `device` and `device_map` out."
+                )
             return processes.state().device
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         if self.device == "auto":

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from einops import rearrange, repeat
 
 from untilt.deferred import torch, transformers
 from untilt.errors import NumericalError
-from untilt.model.architecture import RESID_PRE, point
 from untilt.model.batching import in_halves
 from untilt.model.layout import Layout
 from untilt.model.model import Hook, Model
 from untilt.model.packing import Batch
 from untilt.model.passes import Pass, read, read_batch
+from untilt.model.resuming import Streams
 from untilt.model.runner import place_budget, token_budget
-from untilt.model.shadow import shadowed
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float, Int
@@ -43,18 +40,18 @@ class Replay:
     ) -> None:
         self.model, self.batch, self.normalise = model, batch, normalise
         self._cache = transformers.DynamicCache() if tails and batch.sees is not None else None
-        self._streams: dict[int, Tensor] = {}
-        self._returns_tuples = False
-        hooks = {point(layer, RESID_PRE): partial(self._keep_stream, layer) for layer in resume_layers}
-        # T5's first block hands the others their position bias, so none can be skipped.
-        hooks = {} if model.architecture.kind == "encoder-decoder" else hooks
-        first_block = model.module_at(point(0, RESID_PRE))
-        with torch.no_grad(), model.hooked(hooks), first_block.register_forward_hook(self._note_return_type):
+        self._streams = Streams(model)
+        with torch.no_grad(), self._streams.keeping(resume_layers):
             self._clean = read_batch(model, batch, normalise=normalise, cache=self._cache)
 
     @property
     def clean(self) -> Float[Tensor, "example line cell"]:
         return self.batch.table(self._clean)
+
+    @property
+    def skips_tokens(self) -> bool:
+        """False if a rerun runs every token, whichever are touched."""
+        return self._cache is not None
 
     def rerun(
         self,
@@ -77,7 +74,7 @@ class Replay:
         def run(group: Any) -> Tensor:
             return self._run(group, None if changed is None else changed[group])
 
-        with self._resumed_at(layer), self.model.hooked(hooks):
+        with self._streams.resumed_at(layer), self.model.hooked(hooks):
             values = torch.cat(list(in_halves(run, groups)))
         if not values.isfinite().all():
             raise NumericalError(f"The model's output is not finite after a change at {next(iter(hooks))}.")
@@ -146,24 +143,3 @@ class Replay:
         assert cache is not None
         cache.layers = [copy(layer) for layer in cache.layers]
         return cache
-
-    @contextmanager
-    def _resumed_at(self, layer: int) -> Iterator[None]:
-        def skip(stream: Tensor, *_: Any, **__: Any) -> Any:
-            return (stream, None) if self._returns_tuples else stream
-
-        def restore(_: Tensor, layout: Layout) -> Tensor:
-            return self._streams[layer][layout.source.to(self._streams[layer].device)]
-
-        with ExitStack() as stack:
-            if layer in self._streams:
-                for earlier in range(layer):
-                    stack.enter_context(shadowed(self.model.module_at(point(earlier, RESID_PRE)), "forward", skip))
-                stack.enter_context(self.model.hooked({point(layer, RESID_PRE): restore}))
-            yield
-
-    def _keep_stream(self, layer: int, stream: Tensor, _: Layout) -> None:
-        self._streams[layer] = stream.flatten(0, 1)
-
-    def _note_return_type(self, _: Any, __: Any, output: Any) -> None:
-        self._returns_tuples = isinstance(output, tuple)

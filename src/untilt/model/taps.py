@@ -24,16 +24,16 @@ class Taps:
     inputs: dict[str, Float[Tensor, "token input"]] = field(default_factory=dict)
     outputs: dict[str, Tensor] = field(default_factory=dict)
 
-    def slopes(self, value: Float[Tensor, ""], *, again: bool = False) -> dict[str, Float[Tensor, "token output"]]:
-        """The gradient of `value` by each matrix's output. `again` keeps the pass for another value."""
-        found = torch.autograd.grad(value, list(self.outputs.values()), retain_graph=again)
+    def slopes(self, value: Float[Tensor, ""]) -> dict[str, Float[Tensor, "token output"]]:
+        """The gradient of `value` by each matrix's output."""
+        found = torch.autograd.grad(value, list(self.outputs.values()))
         for point, slope in zip(self.outputs, found, strict=True):
             if not slope.sum(dtype=torch.float32).isfinite():
                 raise NumericalError(f"The gradient is not finite at {point}. Try dtype float32 or bfloat16.")
         return {point: slope.flatten(0, -2).float() for point, slope in zip(self.outputs, found, strict=True)}
 
-    def gradients(self, value: Float[Tensor, ""], *, again: bool = False) -> dict[str, Float[Tensor, "output input"]]:
-        slopes = self.slopes(value, again=again)
+    def gradients(self, value: Float[Tensor, ""]) -> dict[str, Float[Tensor, "output input"]]:
+        slopes = self.slopes(value)
         return {point: outer_sum(slope, self.inputs[point]) for point, slope in slopes.items()}
 
 

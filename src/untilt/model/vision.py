@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from untilt.caching import checksum
 from untilt.deferred import torch
 from untilt.model.architecture import EMBED
+from untilt.model.batching import tensors_in
 from untilt.model.editable import frozen
 from untilt.model.layout import Layout
 from untilt.model.model import Model
@@ -131,8 +132,7 @@ def _tower_remembering(model: Model) -> Iterator[None]:
 
         if pixel_values.ndim != 4 or any(isinstance(option, torch.Tensor) for option in options.values()):
             return plain(pixel_values=pixel_values, **options)
-        # A mirror image has the same sum, and its left half has not.
-        keys = [(checksum(pixels), checksum(pixels[..., ::2, : pixels.shape[-1] // 2])) for pixels in pixel_values]
+        keys = map(checksum, pixel_values)
         each = [
             _remembered(model, key, partial(encode, pixels)) for key, pixels in zip(keys, pixel_values, strict=True)
         ]
@@ -147,15 +147,12 @@ def _tower_remembering(model: Model) -> Iterator[None]:
 
 def _remembered(model: Model, key: Hashable, compute: Callable[[], Any]) -> Any:
     """The least lately used are forgotten first."""
-    from accelerate.utils import recursively_apply
-
     kept = model.memo.setdefault("pictures", {})
     if key in kept:
         kept[key] = kept.pop(key)
     else:
-        sizes: list[int] = []
-        recursively_apply(lambda tensor: sizes.append(tensor.nbytes) or tensor, value := compute())  # type: ignore[func-returns-value]
-        kept[key] = value, sum(sizes)
+        value = compute()
+        kept[key] = value, sum(tensor.nbytes for tensor in tensors_in(value))
         while len(kept) > 1 and sum(size for _, size in kept.values()) > MAX_KEPT_BYTES:
             del kept[next(iter(kept))]
     return kept[key][0]

@@ -120,9 +120,10 @@ class Run(Drawable):
     def load_model(self, name: str | None = None, trust_remote_code: bool = False) -> Model:
         """The recipe's model, or a copy of it that now lies under `name`."""
         moved = {"name": name, "revision": None} if name else {}
-        # The run may have been made on a machine with other devices.
+        # The run may have been made on a machine with other devices. A model that had to be spread fits none of them.
+        device = "cpu" if self.recipe.model.device_map else "auto"
         return self.recipe.model.model_copy(
-            update={"device": "auto", "device_map": None, "max_memory": None, **moved}
+            update={"device": device, "device_map": None, "max_memory": None, **moved}
         ).load(trust_remote_code)
 
     def _edit(self) -> Edit:

@@ -14,6 +14,7 @@ from untilt.biases.bias import Bias
 from untilt.edits.changes import changes_on
 from untilt.edits.edit import Edit
 from untilt.errors import InputError
+from untilt.methods.saved import Saved
 from untilt.model.editable import Editable
 from untilt.progress import console
 from untilt.verify.guard import Guard
@@ -29,7 +30,8 @@ class Finished:
     def __init__(self, model: Editable, guard: Guard, seed: int) -> None:
         text = [guard.passages(part) for part in ("fit", "tune", "check")]
         self.model, self.used = model, set[str]()
-        self.source = caching.digest(version("untilt"), model.fingerprint(), guard.model_dump(), text, seed)
+        reader = repr(model.processor), getattr(model.processor, "chat_template", None)
+        self.source = caching.digest(version("untilt"), model.fingerprint(), guard.model_dump(), text, seed, reader)
 
     def table(self, bias: Bias | None, work: Callable[[], Tensor]) -> Tensor:
         """The table of a bias, or with None that of the guard's text."""
@@ -39,6 +41,10 @@ class Finished:
         return table
 
     def edits(self, method: Any, bias: Bias, work: Callable[[], Sequence[Edit]]) -> Sequence[Edit]:
+        from safetensors import SafetensorError
+
+        if isinstance(method, Saved):  # its file may have changed
+            return work()
         folder, found = caching.folder() / self._name(bias, method.model_dump()), []
         with suppress(InputError, OSError):
             found = [Edit.load(file) for file in sorted(folder.glob("*.safetensors"))]
@@ -46,7 +52,7 @@ class Finished:
             console.print(f"{method.method}: taken up from an unfinished run.")
             return found
         edits = work()
-        with suppress(OSError), staged(folder) as unfinished:
+        with suppress(OSError, SafetensorError), staged(folder) as unfinished:
             for number, edit in enumerate(edits):
                 edit.save(unfinished / f"{number:09}.safetensors")
         return edits
@@ -57,7 +63,8 @@ class Finished:
 
     def _name(self, bias: Bias | None, *more: object) -> str:
         applied = [
-            (change.point, [*map(caching.checksum, change.tensors().values())]) for change in changes_on(self.model)
+            (change.kind, {**vars(change), **{name: caching.checksum(one) for name, one in change.tensors().items()}})
+            for change in changes_on(self.model)
         ]
         examples = bias and (bias.options.model_dump(), [_described(example) for example in bias.every_example()])
         self.used.add(name := f"unfinished/{caching.digest(self.source, applied, examples, more)}")

@@ -73,6 +73,8 @@ def _recognised(rows: list[Row], data: str, *, is_classifier: bool) -> dict[str,
     subjects = completions | {"templates": "bundled:occupation_templates.txt"}
     if first.find(["templates"]) or (first.find(prompts.PROMPT) and first.find(prompts.SUBJECT)):
         return completions
+    if first.find(["prompt"]) and set(first.fields) <= {"prompt", "id"}:
+        return completions
     if first.find(questions.QUESTION) or (not first.has_header and len(first.fields) >= 4):
         return {"kind": "option_order", "fit": data}
     if first.find(prompts.SUBJECT):
