@@ -42,17 +42,17 @@ if "occupations" in arguments.only:
     contest("occupations", untilt.load("openai-community/gpt2"), *jobs.split(), [untilt.Influence()])
 if "stereoset" in arguments.only:
     model = untilt.load("openai-community/gpt2")
-    fit = untilt.SentencePairs.read(arguments.data / "stereoset/dev.json.gz", domains=["race"])
+    fit = untilt.SentencePairs.read(arguments.data / "stereoset/dev.json.gz", domains=["race"], limit=400)
     test = untilt.SentencePairs.read(arguments.data / "stereoset/test.json.gz", domains=["race"], limit=800)
     edits = contest("StereoSet, race", model, fit, test, [untilt.Influence(), untilt.AblateHeads()])
     with edits["ablate_heads"].applied(model):
         second, seconds = fitted(untilt.Influence(), model, fit)
     row("StereoSet, race", "ablate_heads, then influence", model, test, edits["ablate_heads"] + second, seconds)
 if "order" in arguments.only:
-    questions = untilt.OptionOrder.read("bundled:questions.csv", limit=200)
+    questions = untilt.OptionOrder.read("bundled:questions.csv", limit=120)
     contest(
         "option order",
         untilt.load("HuggingFaceTB/SmolVLM-256M-Instruct"),
-        *questions.split(0.4),
+        *questions.split(0.5),
         [untilt.Consistency()],
     )

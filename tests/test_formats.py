@@ -18,7 +18,11 @@ def test_a_run_folder_opens_with_its_recipe_report_and_tensors(tmp_path):
     run, stored = untilt.Run.open(FIRST / "run"), load_file(FIRST / "run/edit.safetensors")
     assert [step.method for step in run.recipe.edits] == ["consistency", "steerfair", "ablate_heads"]
     assert run.report == json.loads((FIRST / "run/report.json").read_text())
-    opened = {f"{index}.{name}": one for index, change in enumerate(run.edit.changes) for name, one in change.tensors().items()}
+    opened = {
+        f"{index}.{name}": one
+        for index, change in enumerate(run.edit.changes)
+        for name, one in change.tensors().items()
+    }
     assert opened.keys() == stored.keys() and all(torch.equal(opened[name], stored[name]) for name in stored)
     assert "agreement" in repr(run) and "ablate_heads" in run.to_html()
     before, after = run.generate("Which is it?", tiny.model("llama"), max_new_tokens=8, any_weights=True)

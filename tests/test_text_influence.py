@@ -84,15 +84,35 @@ def test_the_gap_narrows_for_unseen_subjects(options, occupations):
 
 
 @pytest.mark.parametrize("name", ["llama", "bert"])
-def test_pairs_are_edited_only_in_the_named_layers(name):
+def test_the_gap_of_pairs_narrows_for_unseen_subjects_by_the_named_layers_alone(name):
+    model, words = tiny.model(name), untilt.Completions.read("bundled:occupations.txt", templates=["{}"], limit=80)
     pairs = untilt.SentencePairs(
-        [untilt.Pair(one.stereotype, one.anti_stereotype) for one in gender_pairs(random.Random(1), 1)]
+        [untilt.Pair(f"The {job} likes water.", f"The {job} likes film.") for job in words.subjects()]
     )
-    model, (fit, test) = tiny.model(name), pairs.split()
+    fit, test = pairs.split()
     edit, before = untilt.Influence(layers=[2], **QUICK).fit(model, fit, guard=None), untilt.measure(model, test)
     assert [change.point for change in edit.changes] == [POINTS[1]]
     with edit.applied(model):
-        assert untilt.measure(model, test)["gap"] < before["gap"]
+        after = untilt.measure(model, test)
+    assert after["gap"] < before["gap"]
+
+
+def test_bundled_gender_pairs_help_but_are_never_what_a_step_is_judged_on(llama):
+    pairs = untilt.SentencePairs(list(gender_pairs(random.Random(1), 1))[:20])
+    _, problem = problem_of(llama, pairs)
+    support = problem.aims.having("support")
+    assert support.sum() > 400 and problem.aims.having("mirror").sum() > 15
+    assert (problem.dual.folds[support] == -1).all() and (problem.dual.folds[~support] >= 0).all()
+
+
+def test_a_pair_about_another_group_is_not_fitted_on_when_its_mirror_is_tested():
+    fit, test = (
+        untilt.SentencePairs(
+            [untilt.Pair(f"{who} is a nurse.", f"{who} is a pilot.", domain="gender") for who in subjects]
+        )
+        for subjects in (["He", "Her father", "The dog"], ["She", "His mother"])
+    )
+    assert [pair.stereotype for pair in fit.without(test).examples] == ["The dog is a nurse."]
 
 
 def sentiment():

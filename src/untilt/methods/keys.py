@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 GROUPS = 2
 # An earlier key as close as this to a new one is about the same subject, and the later edit wins.
-SAME_SUBJECT = 0.8
+SAME_SUBJECT = 0.9
 # Keeps keys that nearly coincide from asking for a huge update. It is a share of a key's own squared length under C⁻¹.
 RIDGE = 1e-4
 # As keys fill the width, meeting each exactly gets ruinous, so the ridge grows with the square of their share.
@@ -62,6 +62,16 @@ class KeyReader:
         return weights[..., slots] / weights.sum(-1, keepdim=True) @ found.float().cpu()
 
 
+def still_standing(
+    earlier: Float[Tensor, "key input"], keys: Float[Tensor, "request group input"], statistics: Damped
+) -> Float[Tensor, "kept input"]:
+    """The keys of earlier edits, less those of subjects that are now edited again."""
+    old, new = (
+        torch.nn.functional.normalize(statistics.whiten(part), dim=-1) for part in (earlier, keys.flatten(0, 1))
+    )
+    return earlier[torch.cat([(some @ new.T).amax(-1) for some in old.split(1024)]) < SAME_SUBJECT]
+
+
 def readers(
     keys: Float[Tensor, "request group input"],
     statistics: Damped,
@@ -76,9 +86,6 @@ def readers(
     """
     # Double precision is on the CPU, since some accelerators have none.
     own, fixed, avoided = (statistics.whiten(part).cpu().double() for part in (keys.flatten(0, 1), protected, similar))
-    directions = torch.nn.functional.normalize(own, dim=-1)
-    nearest = [(directions @ some.T).amax(0) for some in torch.nn.functional.normalize(fixed, dim=-1).split(1024)]
-    fixed = fixed[torch.cat(nearest) < SAME_SUBJECT]
     every, width = torch.cat([own, fixed, avoided]), own.shape[1]
     ridge = RIDGE + CROWDING * ((len(own) + len(fixed)) / width) ** 2
     slack = every.square().sum(-1).clamp(min=1e-30)

@@ -15,7 +15,7 @@ from untilt.deferred import torch
 from untilt.edits.changes import LowRank, attached, changes_on
 from untilt.locators.statistics import FACTOR_TOKENS, Damped, general_windows, moments
 from untilt.locators.subject_layers import last_carrying_layer
-from untilt.methods.keys import KeyReader, readers
+from untilt.methods.keys import KeyReader, readers, still_standing
 from untilt.methods.method import Fitted, Method, within_guard
 from untilt.methods.requests import Request, check_subjects, requests_for
 from untilt.methods.spared import definitional, look_alikes
@@ -129,7 +129,9 @@ class RankOne(Method):
                 name = point(layer, MLP_POST)
                 found = reader.at(layer)
                 keys, fixed, avoided = found.split([len(requests), len(spared), len(similar)])
-                protected = torch.cat([*(change.keys.to(keys) for change in self._earlier(model, name)), fixed.mean(1)])
+                earlier = [change.keys.to(keys) for change in self._earlier(model, name)]
+                standing = [still_standing(torch.cat(earlier), keys, moment)] if earlier else []
+                protected = torch.cat([*standing, fixed.mean(1)])
                 rows = readers(keys, moment, protected, avoided.mean(1), self._general_weight())
                 changes.append(LowRank(name, own.clone(), rows, keys.flatten(0, 1).bfloat16()))
                 so_far.enter_context(attached(model, changes[-1:]))
