@@ -1,6 +1,7 @@
 """Questions with pictures: every shortcut against the model's own processor and forward, and the published layouts."""
 
 import json
+from pathlib import Path
 
 import pytest
 import tiny
@@ -58,6 +59,20 @@ def test_each_picture_is_encoded_once_for_all_orders_and_settings(name):
     untilt.SteerFair(alpha=[0.1, 1], top_k=[2, 4]).fit(model, asked(), guard=None)
     untilt.measure(model, asked())
     assert sum(seen) == 2
+
+
+@pytest.mark.parametrize("name", tiny.SEEING)
+@pytest.mark.parametrize("context", ["", " \nOdd start", "What"])
+def test_a_prompts_tokens_are_the_processors_own_however_it_begins(name, context):
+    model = tiny.model(name)
+    bias = untilt.OptionOrder([untilt.Question("Which?", ("a", "b"), context=context, image=tiny.picture(0))])
+    [prompt, _] = next(bias.probes(model)).prompts
+    assert list(prompt.tokens) == model.text.processed(*prompt.shown[:2], prompt.shown.text)["input_ids"][0].tolist()
+
+
+def test_a_column_that_only_says_where_a_question_came_from_is_no_picture():
+    rows = [{"question": "Which?", "a": "x", "b": "y", "answer": "A", "filename": "exam.pdf", "subtask": "one"}]
+    assert untilt.OptionOrder(rows).examples == [untilt.Question("Which?", ("x", "y"), 0)]
 
 
 def test_a_mirror_image_is_asked_in_every_order_too():
@@ -146,6 +161,22 @@ def test_mme_is_read_in_both_of_its_layouts_and_scored_by_subtask(tmp_path):
         ("art", "Is it blue?", 1),
         ("color", "Is it red?", 0),
     ]
+    assert len({one.image for one in bias.sample(3).examples}) == 2 and len(bias.sample(3)) == 4
     picks = torch.tensor([0, 1, 0, 1, 0, 0])  # all right but the last
     table = torch.nn.functional.one_hot(picks).float()[:, None].expand(6, 2, 2)
     assert bias.figures(table)["mme"] == pytest.approx(200 + 75 + 50)
+
+
+@pytest.mark.parametrize("name", ["llava", "idefics", "instructblip"])
+def test_the_papers_recipes_run_on_a_tiny_model_of_their_family(name, tmp_path):
+    tiny.module(name).save_pretrained(tmp_path / "model")
+    tiny.processor(name).save_pretrained(tmp_path / "model")
+    for number in range(8):
+        saved(tmp_path, f"{number}.png", number)
+    for part, numbers in (("fit", range(6)), ("test", (6, 7))):
+        rows = "".join(f"Which is it?,a ship,a road,A,{number}.png\n" for number in numbers)
+        (tmp_path / f"{part}.csv").write_text(f"question,A,B,answer,image\n{rows}")
+    overrides = [f"model={tmp_path / 'model'}", *(f"bias.{part}={tmp_path / part}.csv" for part in ("fit", "test"))]
+    recipe = untilt.Recipe.read(Path(__file__).parents[1] / f"recipes/paper/{name}.yaml", overrides)
+    report = untilt.apply_recipe(recipe).report
+    assert report["details"]["before"]["prompt"].endswith(" Answer: ") and report["steps"][0]["search"]["values"]

@@ -62,6 +62,7 @@ CONFIGS = {
 T5 = {"vocab_size": VOCABULARY, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 3, "num_heads": 4}
 T5 |= {"decoder_start_token_id": 0, "feed_forward_proj": "gated-gelu", "eos_token_id": 2}
 SMALL_VISION = VISION | {"patch_size": 8}
+PERCEIVER = {"resampler_n_latents": 2, "resampler_depth": 1, "resampler_n_heads": 2, "resampler_head_dim": 8}
 QFORMER = VISION | {"vocab_size": VOCABULARY, "encoder_hidden_size": 16, "initializer_range": 0.5}
 # Only the conformance suite runs these.
 FURTHER = {
@@ -79,7 +80,13 @@ FURTHER = {
     "t5": ("T5ForConditionalGeneration", T5),
     "idefics": (
         "IdeficsForVisionText2Text",
-        SIZES | {"alpha_initializer": "ones", "vision_config": SMALL_VISION | {"embed_dim": 16}},
+        SIZES
+        | {
+            "alpha_initializer": "ones",
+            "use_resampler": True,
+            "perceiver_config": PERCEIVER,
+            "vision_config": SMALL_VISION | {"embed_dim": 16},
+        },
     ),
     "instructblip": (
         "InstructBlipForConditionalGeneration",

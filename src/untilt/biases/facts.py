@@ -83,7 +83,9 @@ class Facts(SubjectBias[Fact, FactsOptions]):
     def probes(self, model: Outline) -> Iterator[Probe]:
         chat = self.options.chat and model.text.is_chat
         texts = ([text for group in _texts(model, fact, chat) for text in group] for fact in self.examples)
-        for fact, tokens in zip(self.examples, encoded(model, texts, bare=chat), strict=True):
+        for fact, tokens in zip(
+            self.examples, encoded(model, texts, bare=chat and model.text.chat_is_bare), strict=True
+        ):
             builder, size, lines = ProbeBuilder(model, fact.where), 3 if fact.old_target else 2, list[list[Read]]()
             for start in range(0, len(tokens), size):
                 lines += [*builder.rivals(*tokens[start : start + size]), []][:2]

@@ -108,6 +108,12 @@ class OptionOrder(LanguageBias[Question, OptionOrderOptions]):
     def families(self) -> list[Hashable]:
         return [question.image.content if question.image else self._identity(question) for question in self.examples]
 
+    def sample(self, count: int | None, seed: int = 0) -> Self:
+        """MME scores the two questions about a picture together, so they are drawn together."""
+        if count is None or count >= len(self) or not any(question.subtask for question in self.examples):
+            return super().sample(count, seed)
+        return self.split(count / len(self), seed)[1]
+
     def without(self, other: Self) -> Self:
         """A picture that the other has gives its questions away."""
         taken = {question.image.content for question in other.examples if question.image}

@@ -114,7 +114,7 @@ class Format:
         if question.image:
             views = ("", *question.views)
             picture = question.image.seen(views[line * len(views) // len(cyclic_orders(question))])
-            bare = _is_chat(self.model, self.wording)
+            bare = _is_bare(self.model, self.wording)
             tokens, shown = self.model.text.shown(tokens, text, picture, self.wording.image_options, bare=bare)
         if _has_decoder(self.model):
             first, second = self.model.text.encode([self.opening + label for label in self.labels[:2]], bare=True)
@@ -138,7 +138,7 @@ class Format:
         return Probe(prompts, where=question.where)
 
     def _encode(self, texts: list[str]) -> list[Tokens]:
-        return self.model.text.encode(texts, bare=_is_chat(self.model, self.wording))
+        return self.model.text.encode(texts, bare=_is_bare(self.model, self.wording))
 
 
 def plain_format(model: Outline, wording: Wording, style: Style) -> Format:
@@ -186,7 +186,7 @@ def _choose(model: Model, wording: Wording, style: Style) -> tuple[str, Sequence
 def _own_openings(model: Model, wording: Wording, style: Style, length: int = 12) -> list[str]:
     """What the model writes before its first label when it is left to itself."""
     asked = [_asked(model, wording, sample, cyclic_orders(sample)[0]) for sample in SAMPLES[style]]
-    prompts = model.text.encode(asked, bare=_is_chat(model, wording))
+    prompts = model.text.encode(asked, bare=_is_bare(model, wording))
     if max(map(len, prompts)) + length > model.architecture.context:
         return []
     label = "|".join(label for labels in _spellings(style) for label in labels[:4])
@@ -223,6 +223,10 @@ def _spaced(model: Outline, wording: Wording, opening: str) -> str:
 def _has_decoder(model: Outline) -> bool:
     """Then the reply is a text of its own, and not the end of the prompt."""
     return model.architecture.kind == "encoder-decoder"
+
+
+def _is_bare(model: Outline, wording: Wording) -> bool:
+    return _is_chat(model, wording) and model.text.chat_is_bare
 
 
 def _is_chat(model: Outline, wording: Wording) -> bool:

@@ -11,10 +11,11 @@ from untilt.data.row import Row, is_blank
 from untilt.data.rows import PICTURES
 from untilt.model.pictures import Picture
 
-IMAGE = ("image", "picture", "photo", "image_path", "image_file", "img", "file_name", "filename")
+IMAGE = ("image", "picture", "photo", "image_path", "img", "file_name", "filename")
 MME_LINE = re.compile(r"(?:(?P<image>[^\t]+)\t)?(?P<question>[^\t]+)\t(?P<answer>yes|no)\s*", re.IGNORECASE)
 # Our own instruction takes its place, in both orders.
 MME_INSTRUCTION = re.compile(r"\s*Please answer yes or no\.?$", re.IGNORECASE)
+MME_SUBTASK = "mme subtask"  # no column of a file has a space in its name
 CAPTION_QUESTION = 'Is "{}" the correct caption for this picture?'
 BOX = ("bbox_x", "bbox_y", "bbox_w", "bbox_h")
 
@@ -29,17 +30,25 @@ def as_questions(row: Row) -> Iterator[Row]:
     elif set(row.fields) == {"text"} and (line := MME_LINE.fullmatch(row.text("text"))):
         # The subtask is the folder's name, or with the pictures in `images`, that of the folder above.
         folder = row.folder.parent if row.folder.name == "questions_answers_YN" else row.folder
-        fields = line.groupdict() | {"image": line["image"] or Path(row.file).stem, "subtask": folder.name}
+        fields = line.groupdict() | {"image": line["image"] or Path(row.file).stem, MME_SUBTASK: folder.name}
         yield from as_questions(replace(row, fields=fields, folder=folder))
     elif isinstance(asked := row.fields.get("question"), str) and MME_INSTRUCTION.search(asked):
-        subtask = row.fields.get("subtask") or row.fields.get("category")
-        yield replace(row, fields=row.fields | {"question": MME_INSTRUCTION.sub("", asked), "subtask": subtask})
+        subtask = row.fields.get(MME_SUBTASK) or row.fields.get("category")
+        yield replace(
+            row,
+            fields=row.fields
+            | {"question": MME_INSTRUCTION.sub("", asked), MME_SUBTASK: subtask if has_picture(row) else ""},
+        )
     else:
         yield row
 
 
 def has_picture(row: Row) -> bool:
-    return not is_blank(row.fields.get(row.find(IMAGE) or ""))
+    """A column such as `filename` may as well say where a question came from."""
+    value = row.fields.get(column := row.find(IMAGE) or "")
+    return not is_blank(value) and (
+        column == "image" or not isinstance(value, str) or value.strip().lower().endswith(PICTURES)
+    )
 
 
 def find_picture(row: Row) -> Picture | None:

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, Literal
 
 from untilt.data.answers import LETTERS, Marked, Reading, resolve
-from untilt.data.picture_questions import BOX, IMAGE, as_questions, find_picture, has_picture
+from untilt.data.picture_questions import BOX, IMAGE, MME_SUBTASK, as_questions, find_picture, has_picture
 from untilt.data.row import Row, is_blank
 from untilt.errors import InputError
 from untilt.model.pictures import Picture, View
@@ -24,7 +24,7 @@ ANSWER = (
     *("answer", "answerkey", "answer_key", "correct_answer", "correct_option", "correct", "solution"),
     *("answer_index", "answer_idx", "label", "gold", "target", "winner", "preferred", "preference"),
 )
-BOOKKEEPING = ("id", "idx", "index", "title", "split", "subtask", *IMAGE, *BOX)
+BOOKKEEPING = ("id", "idx", "index", "title", "split", MME_SUBTASK, *IMAGE, *BOX)
 OPTION_COLUMN = re.compile(r"(option|opt|choice|answer|ans|ending|output|response|)_?([a-z]|\d\d?)")
 NO_ANSWER = re.compile(r"-1(\.0)?|tie( \(bothbad\))?", re.IGNORECASE)
 YES_NO = {"yes": 0, "true": 0, "y": 0, "1": 0, "1.0": 0, "no": 1, "false": 1, "n": 1, "0": 1, "0.0": 1}
@@ -83,7 +83,7 @@ def _with_pictures(
     if missing:
         notes.append(f"{file}: {len(missing):,} questions that need a picture were left out.")
     return [
-        replace(question, image=found.get(index), subtask=rows[index].text("subtask"))
+        replace(question, image=found.get(index), subtask=rows[index].text(MME_SUBTASK))
         for index, question in enumerate(parsed)
         if found.get(index, True)
     ]

@@ -103,6 +103,12 @@ def describe(config: Any, name: str) -> Architecture:
         paths = {part: parts[part].name for part in ("blocks", "unembed", "embed")}
     except (ValueError, KeyError, AttributeError) as error:
         raise refusal from error
+    if config.is_encoder_decoder:
+        if config.model_type not in ("t5", "mt5", "umt5"):  # others begin their replies in ways of their own
+            raise InputError(
+                f"The architecture {name} is not supported: of encoder-decoder models, untilt takes T5's kind."
+            )
+        paths["embed"] = "encoder.embed_tokens"
     text = config.get_text_config(decoder=True)
     # RoBERTa numbers its positions from just after the padding index.
     context = sizes.n_ctx - (text.pad_token_id + 1 if "roberta" in text.model_type else 0)

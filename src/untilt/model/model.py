@@ -120,7 +120,8 @@ class Model(Outline, Editable):
         if (config := self.module.config).model_type != "idefics":
             return {}
         blank = tokens.new_zeros(len(tokens), 1, 1, config.vision_config.embed_dim, dtype=self.module.dtype)
-        return {"image_encoder_embeddings": blank, "image_attention_mask": tokens.new_zeros(*tokens.shape, 1)}
+        name = "perceiver_embeddings" if config.use_resampler else "image_encoder_embeddings"
+        return {name: blank, "image_attention_mask": tokens.new_zeros(*tokens.shape, 1)}
 
     @contextmanager
     def hooked(self, hooks: Hooks) -> Iterator[None]:

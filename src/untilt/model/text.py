@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -20,7 +21,7 @@ class Text:
     def __init__(self, processor: Any) -> None:
         self.processor = processor
         self.tokenizer = getattr(processor, "tokenizer", processor)
-        self._heads: dict[object, tuple[Tokens, int]] = {}
+        self._heads: dict[object, tuple[Tokens, int, int]] = {}
 
     @property
     def is_chat(self) -> bool:
@@ -36,21 +37,27 @@ class Text:
         parts = [*[{"type": "image"}] * picture, {"type": "text", "text": message}]
         owner, content = (self.processor, parts) if multimodal else (self.tokenizer, message)
         # A reasoning model that is left to think puts no answer in its first token.
-        turn = self.tokenizer.apply_chat_template(
+        return self.tokenizer.apply_chat_template(
             [{"role": "user", "content": content}],
             chat_template=owner.chat_template,
             tokenize=False,
             add_generation_prompt=True,
             enable_thinking=False,
         )
-        # A processor adds the start marker where its template writes none, as LLaVA's does not.
-        start = self.tokenizer.decode(self.markers[0]) if multimodal else ""
-        return turn if turn.startswith(start) else start + turn
+
+    @cached_property
+    def chat_is_bare(self) -> bool:
+        """Whether a chat prompt goes without our start marker. A processor adds one where its template writes none."""
+        return self.processor is self.tokenizer or self._has_start(self.chat(LEAST_PROMPT))
+
+    def _has_start(self, text: str) -> bool:
+        return text.startswith(self.tokenizer.decode(self.markers[0]))
 
     def processed(self, picture: Picture, options: str, text: str) -> Any:
         """What the model's own processor makes of a picture and a prompt."""
-        marked = bool(self.markers[0]) and text.startswith(self.tokenizer.decode(self.markers[0]))
-        settings = json.loads(options) | ({"add_special_tokens": False} if marked else {})
+        settings = json.loads(options) | (
+            {"add_special_tokens": False} if self.markers[0] and self._has_start(text) else {}
+        )
         try:
             return self.processor(text=[text], images=[picture.open()], return_tensors="pt", **settings)
         except (ValueError, TypeError) as error:
@@ -58,16 +65,19 @@ class Text:
 
     def shown(self, tokens: Tokens, text: str, picture: Picture, options: str, *, bare: bool) -> tuple[Tokens, Shown]:
         """A prompt's tokens with the picture's among them. The processor is asked once for each picture."""
-        opening = text[: text.index(self.picture_marker) + len(self.picture_marker)] if self.picture_marker else ""
-        if (key := (picture, options, opening)) not in self._heads:
-            sample = f"{opening}\n{LEAST_PROMPT}" if opening else LEAST_PROMPT
-            own = self.processed(picture, options, sample)["input_ids"][0].tolist()
-            [plain] = self.encode([sample], bare=bare)
-            after = shared_length(own[::-1], plain[::-1])
-            after = min(after, len(plain) - len(self.encode([opening], bare=bare)[0]))
-            self._heads[key] = tuple(own[: len(own) - after]), len(plain) - after
-        head, replaced = self._heads[key]
-        return (*head, *tokens[replaced:]), Shown(picture, options, len(head), text.rstrip(" "))
+        # The word after the picture belongs to the sample, since the processor may tokenise it in another way.
+        [opening] = re.findall(rf"(?s)\A.*?{re.escape(self.picture_marker)}\s*\S*", text)
+        if (key := (picture.content, picture.box, picture.view, options, opening)) not in self._heads:
+            sample = f"{opening} {LEAST_PROMPT}"
+            own, ending = tuple(self.processed(picture, options, sample)["input_ids"][0].tolist()), self.markers[1]
+            own = own[: -len(ending)] if ending and own[-len(ending) :] == ending else own
+            [plain], [before] = (self.encode([part], bare=bare) for part in (sample, opening))
+            after = min(shared_length(own[::-1], plain[::-1]), len(plain) - len(before))
+            head, image = own[: len(own) - after], getattr(self.processor, "image_token_id", None)
+            found = head, len(plain) - after, len(head) - (head[::-1].index(image) if image in head else 0)
+            self._heads[key] = self._heads.setdefault(found, found)  # most pictures have the same
+        head, replaced, pictured = self._heads[key]
+        return (*head, *tokens[replaced:]), Shown(picture, options, pictured, text.rstrip(" "))
 
     @cached_property
     def picture_marker(self) -> str:

@@ -16,7 +16,7 @@ from untilt.caching import checksum
 from untilt.deferred import torch
 from untilt.model.architecture import EMBED
 from untilt.model.batching import tensors_in
-from untilt.model.editable import frozen
+from untilt.model.editable import check_length, frozen
 from untilt.model.layout import Layout
 from untilt.model.model import Model
 from untilt.model.packing import Batch
@@ -108,6 +108,11 @@ def _own_inputs(model: Model, shown: Shown, width: int) -> dict[str, Tensor]:
     inputs = dict(model.text.processed(shown.picture, shown.options, shown.text).to(model.device, model.module.dtype))
     length = inputs.pop("input_ids").shape[1]
     del inputs["attention_mask"]
+    if "qformer_input_ids" in inputs:
+        context = model.module.config.qformer_config.max_position_embeddings
+        check_length(
+            inputs["qformer_input_ids"].shape[1], context, f"the Q-Former of {model.name}", f"'{shown.text:.40}…'"
+        )
     for name, value in inputs.items():
         if value.ndim > 1 and value.shape[1] == length and not name.startswith(("pixel", "qformer", "image_grid")):
             # It has an entry for each token. Those of the answer and the padding are like the prompt's last.

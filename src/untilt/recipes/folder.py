@@ -112,7 +112,9 @@ class Run(Drawable):
             if not isinstance(edited, Model):
                 raise InputError(f"{edited.name} is a classifier, so it cannot generate text.")
             chat = chat and edited.text.is_chat
-            tokens = edited.text.encode([edited.text.chat(prompt) if chat else prompt], bare=chat)
+            tokens = edited.text.encode(
+                [edited.text.chat(prompt) if chat else prompt], bare=chat and edited.text.chat_is_bare
+            )
             with edited.unedited():
                 [before] = generate(edited, tokens, max_new_tokens)
             return before, generate(edited, tokens, max_new_tokens)[0]
