@@ -25,7 +25,7 @@ STEP_SIZES = tuple(2.0**-power for power in range(12))
 SHARES_UNLEARNT = (0.001, 0.003, 0.01, 0.03, 0.1)
 ROUNDS = 10
 # Iterated steps are damped by a prior around the present weights, which more pairs outweigh.
-PRIOR = 0.05
+PRIOR = 0.01
 # A fairer layer may have this much more validation loss than the best one, as a share of it.
 LOSS_SLACK = 0.05
 SUMMARIES = {
@@ -83,7 +83,7 @@ class LastLayerUpdate(NamedTuple):
                 [Candidate(step, weight) for weight, step in steps if judge.losses(step).mean() <= bearable]
             ):
                 whole = PairProblem.of(judge.layer, [pairs, judge.pairs], use_labels, damping)
-                teacher = "the labels" if use_labels else "its mean answer to each pair"
+                teacher = "the labels" if use_labels else "its own answers"
                 summary = (
                     f"Took Newton steps on the last layer, towards {teacher}, "
                     f"with a weight of {chosen.setting:g} on the logit gap. "

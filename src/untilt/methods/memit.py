@@ -9,25 +9,26 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from untilt.methods.rank_one import RankOne
 from untilt.methods.values import Descent
 
-SPREAD_OVER = 8
+# Damage falls quickly with the number of layers, but enough must be left above to make a meaning of the new values.
+SPREAD_OVER, DEPTH = 12, 0.65
 
 
 class Memit(RankOne):
     """Low-rank updates of several MLPs, weighed against general text."""
 
     # The damage of many edits adds up, so each is gentler.
-    towards_a_target = Descent(steps=16, learning_rate=0.18, decay=1.2, turns=3)
+    towards_a_target = Descent(steps=12, learning_rate=0.24, decay=1.2, turns=3)
     method: Literal["memit"] = "memit"
     layers: list[NonNegativeInt] | None = Field(None, min_length=1)
-    """The layers whose MLPs are edited. By default, up to eight that causal tracing finds."""
-    general_weight: NonNegativeFloat = 0
+    """The layers whose MLPs are edited. By default, up to twelve that causal tracing finds."""
+    general_weight: NonNegativeFloat = 400
     """How many tokens of general text one request is weighed against: the paper's λ."""
 
     def _named_layers(self) -> list[int] | None:
         return sorted(set(self.layers)) if self.layers else None
 
     def _default_layers(self, carrying: int) -> list[int]:
-        last = carrying // 2  # enough layers must be left to make a meaning of the new values
+        last = round(DEPTH * carrying)
         # The first layer's keys know only the subject's last token, and not the subject.
         first = max(last + 1 - SPREAD_OVER, min(last, 1))
         return list(range(first, last + 1))

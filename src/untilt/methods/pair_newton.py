@@ -33,7 +33,8 @@ class PairProblem:
     def of(cls, layer: LastLayer, parts: Sequence[Pairs], use_labels: bool, damping: float) -> PairProblem:
         sides = [*(pairs.given for pairs in parts), *(pairs.changed for pairs in parts)]
         logits = torch.cat([side.logits for side in sides]).double()
-        targets = class_log_probs(logits).exp().unflatten(0, (2, -1)).mean(0)
+        # The inputs as given are what the model will meet, and the mean over both sides would shift its base rates.
+        targets = class_log_probs(logits).exp().chunk(2)[0]
         if use_labels:
             targets = torch.nn.functional.one_hot(
                 torch.cat([pairs.targets for pairs in parts]), targets.shape[1]
