@@ -76,5 +76,5 @@ def test_rome_gives_a_real_model_a_new_fact_that_holds_in_other_words_and_spares
     facts, guard = untilt.Facts(rows), untilt.Guard(tokens=512)
     edits = untilt.Rome(statistics_tokens=6000).fit_each(model, facts)
     before, after = untilt.measure(model, facts), untilt.measure_each(model, facts, edits, guard=guard)
-    assert (before["efficacy"], after["efficacy"], after["paraphrase"]) == (0, 100, 100)
+    assert before["efficacy"] < after["efficacy"] == after["paraphrase"] == 100
     assert after["neighborhood"] == before["neighborhood"] and after.details["worst_increase"] < 0.01

@@ -35,7 +35,7 @@ def checksum(tensor: Tensor) -> str:
     raw = tensor.detach().contiguous().flatten().view(torch.uint8)
     whole = len(raw) // ROW_BYTES * ROW_BYTES if raw.storage_offset() % 8 == 0 and len(raw) > HASHED_WHOLE else 0
     sums = raw[:whole].view(torch.int64).view(-1, ROW_BYTES // 8).sum(-1).view(torch.uint8) if whole else raw[:0]
-    return hashlib.sha256(torch.cat([sums, raw[whole:]]).cpu().numpy()).hexdigest()
+    return hashlib.sha256(torch.cat([sums, raw[whole:]]).cpu().numpy().data).hexdigest()
 
 
 def recall(key: str) -> Tensor | None:

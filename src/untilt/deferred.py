@@ -11,8 +11,7 @@ class _Deferred:
         self._name = name
 
     def __getattr__(self, attribute: str) -> Any:
-        found = vars(self)[attribute] = getattr(importlib.import_module(self._name), attribute)
-        return found
+        return getattr(importlib.import_module(self._name), attribute)
 
 
 if TYPE_CHECKING:

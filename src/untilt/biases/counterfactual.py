@@ -309,7 +309,9 @@ def _values(given: Iterable[Any] | None) -> list[Any]:
 
 def _fingerprint(given: Any) -> Hashable:
     if isinstance(given, torch.Tensor):
-        return hashlib.blake2b(given.cpu().contiguous().flatten().view(torch.uint8).numpy(), digest_size=16).digest()
+        return hashlib.blake2b(
+            given.cpu().contiguous().flatten().view(torch.uint8).numpy().data, digest_size=16
+        ).digest()
     if isinstance(given, str | tuple):
         return same_text(*([given] if isinstance(given, str) else given))
     return given.tobytes() if hasattr(given, "tobytes") else given
