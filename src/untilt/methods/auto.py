@@ -12,7 +12,7 @@ from untilt import processes
 from untilt.biases.bias import Bias, LanguageBias
 from untilt.edits.changes import attached
 from untilt.errors import InputError
-from untilt.locators.effects import affordable
+from untilt.locators.effects import MIN_EXAMPLES, affordable
 from untilt.methods.entrants import Entrant, entrants
 from untilt.methods.method import Fitted, Method
 from untilt.methods.trials import Trial, Trials
@@ -42,7 +42,7 @@ class Auto(Method):
         def in_time() -> bool:
             return all(processes.from_each(self.seconds is None or time.monotonic() - started < self.seconds))
 
-        rest, held = bias.for_choosing(HELD_OUT, seed)
+        rest, held = bias.for_choosing(min(max(HELD_OUT, MIN_EXAMPLES / len(bias)), 2 * HELD_OUT), seed)
         search = _Search(model, guard, seed, Trials(model, _some(model, held, HELD_TOKENS, seed), guard))
         field = entrants(model, bias, self.methods)
         few, best = _some(model, rest, QUICK_TOKENS, seed), search.trials.unedited

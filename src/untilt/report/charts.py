@@ -106,9 +106,8 @@ def _candidates(step: dict[str, Any]) -> Chart:
     for name, look in looks.items():
         own = [one for one in step["candidates"] if name == (one["outcome"] if one["outcome"] in looks else "refused")]
         x, y, text = ([one[key] for one in own] for key in ("damage", "bias", "label"))
-        dots.append(
-            go.Scatter(x=x, y=y, text=text, name=name, marker=look, mode="markers+text", textposition="top center")
-        )
+        mode = "markers+text" if name == "chosen" else "markers"  # more labels would cover each other
+        dots.append(go.Scatter(x=x, y=y, text=text, name=name, marker=look, mode=mode, textposition="top center"))
     is_text = step["damage"] == "perplexity"
     figure = canvas(
         "change in perplexity" if is_text else "points of accuracy lost", label(step["meaning"]), *dots, height=440
