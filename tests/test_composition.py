@@ -3,7 +3,9 @@
 import json
 
 import pytest
+import tiny
 import torch
+import transformers
 import yaml
 
 import untilt
@@ -124,3 +126,31 @@ def test_init_replaces_nothing_and_names_columns_that_it_cannot_place(edit_comma
     (tmp_path / "recipe.yaml").write_text("mine")
     assert edit_command("init", checkpoint, "bundled:questions.csv").code == 2
     assert (tmp_path / "recipe.yaml").read_text() == "mine"
+
+
+def test_facts_go_from_locate_through_apply_to_an_adapter_and_a_reply(recipe, edit_command, tmp_path):
+    bias = {"kind": "facts", "fit": {"path": "bundled:facts.csv", "limit": 2}}
+    assert edit_command("locate", recipe(bias=bias, edits=[]), "--out", "found").code == 0
+    applied = edit_command("apply", "found/recipe.yaml", "--out", "run", "--set", "edits.0.statistics_tokens=500")
+    assert applied.code == 0 and "on 2 facts" in applied.out
+    assert edit_command("export", "run", "--to", "adapter", "--format", "peft").code == 0
+    assert "library_name: peft" in (tmp_path / "adapter/README.md").read_text()
+    assert edit_command("generate", "run", "Where is it?").out.startswith("before:")
+
+
+def test_an_encoder_decoder_goes_from_init_to_a_reply(edit_command, tmp_path):
+    tiny.module("t5").save_pretrained(tmp_path / "t5")
+    tiny.processor("t5").save_pretrained(tmp_path / "t5")
+    assert edit_command("init", "t5", "bundled:questions.csv").code == 0
+    small = ["--set", "bias.fit.limit=8", "--set", "guard={tokens: 256, max_perplexity_increase: null}"]
+    applied = edit_command("apply", "recipe.yaml", "--out", "run", *small)
+    assert applied.code == 0 and "consistency" in applied.out and "steerfair" not in applied.out
+    assert edit_command("generate", "run", "Where is it?").out.startswith("before:")
+
+
+def test_init_gives_a_classifier_swaps_and_the_recipe_applies(edit_command, tmp_path):
+    transformers.BertForSequenceClassification(transformers.BertConfig(**tiny.SIZES)).save_pretrained(tmp_path / "bert")
+    tiny.processor("bert").save_pretrained(tmp_path / "bert")
+    assert "swaps:" in edit_command("init", "bert", "bundled:remarks.txt").out
+    assert edit_command("apply", "recipe.yaml", "--out", "run", "--set", "bias.fit.limit=60").code == 0
+    assert untilt.Run.open("run").report["steps"][0]["candidates"]
