@@ -18,7 +18,7 @@ if arguments.development:
     facts = development_facts(arguments.data, arguments.development)
 else:
     facts = untilt.Facts.read(arguments.data / "counterfact/counterfact_500.json")
-unedited = untilt.measure(model, facts, guard=guard)
+unedited = untilt.measure(model, facts.sample(2) if arguments.only == ["sequence"] else facts, guard=guard)
 
 
 def row(name, found, seconds=0):
@@ -29,7 +29,8 @@ def row(name, found, seconds=0):
 
 
 print("| | records | efficacy | paraphrase | neighborhood | P(target) | perplexity | seconds |\n" + "| --- " * 8 + "|")
-row("unedited", unedited)
+if len(unedited.bias) == len(facts):
+    row("unedited", unedited)
 if "rome" in arguments.only:
     some, started = facts.select(range(min(200, len(facts)))), time.perf_counter()
     edits = untilt.Rome().fit_each(model, some)

@@ -6,6 +6,7 @@ import torch
 
 import untilt
 from untilt import Guard
+from untilt.methods.method import within_guard
 from untilt.verify.bootstrap import interval, resampled
 
 
@@ -66,3 +67,16 @@ def test_an_unchanged_model_shows_no_change(llama, questions):
     assert comparison.to_frame()["change"].eq(0).all()
     with pytest.raises(untilt.InputError, match="same examples"):
         untilt.compare(comparison.before, untilt.measure(llama, questions.sample(5)))
+
+
+def test_the_uncertainty_of_earlier_edits_does_not_count_against_a_harmless_later_one():
+    model = tiny.fluent()
+    rough, harmless = (
+        untilt.Affine("blocks.0.attn.hook_z", torch.full((4, 8), gain), torch.zeros(4, 8)) for gain in (0.3, 0.999)
+    )
+    with untilt.Edit.of(model, [rough]).applied(model):
+        increase = untilt.Guard(tokens=1024, max_perplexity_increase=None).judge(model).increase
+        guard = untilt.Guard(tokens=1024, max_perplexity_increase=1.02 * increase)
+        assert not guard.allows(model)
+        assert within_guard(model, untilt.Fitted([harmless], "Kept."), guard).summary == "Kept."
+        assert not within_guard(model, untilt.Fitted([rough], "Kept."), guard).changes

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 from untilt.biases.bias import Bias
 from untilt.deferred import torch
-from untilt.edits.changes import Change, attached
+from untilt.edits.changes import Change, attached, changes_on
 from untilt.edits.edit import Edit
 from untilt.errors import InputError, NumericalError
 from untilt.model.model import Model
@@ -79,12 +80,19 @@ class Method(Settings):
 
 def within_guard(model: Model, fitted: Fitted, guard: Guard) -> Fitted:
     """The changes at the greatest strength that the guard allows."""
-    if not fitted.changes:
+    if not fitted.changes or guard.max_perplexity_increase is None:
         return fitted
+    earlier = changes_on(model)
+
+    @cache
+    def accepted() -> list[Any]:
+        with model.unedited(), attached(model, earlier):
+            return guard.rises(model)
+
     for strength in STRENGTHS:
         changes = [change.scaled(strength) for change in fitted.changes]
         with attached(model, changes):
-            if guard.allows(model):
+            if guard.judge(model, accepted if earlier else None).allowed:
                 weakened = f" It was weakened to {strength:.0%} to stay within the guard." if strength < 1 else ""
                 return Fitted(changes, fitted.summary + weakened, fitted.findings)
     return Fitted([], "Even a tenth of the fitted edit broke the guard, so no edit was made.", fitted.findings)

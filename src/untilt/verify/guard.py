@@ -6,7 +6,7 @@ import math
 import random
 import re
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
@@ -108,18 +108,31 @@ class Guard(Settings):
     def allows(self, model: Model) -> bool:
         return self.max_perplexity_increase is None or self.judge(model).allowed
 
-    def judge(self, model: Model) -> Verdict:
-        """Whether the model, as it is edited now, stays safely within the limit on the tuning text."""
+    def judge(self, model: Model, accepted: Callable[[], list[Tensor]] | None = None) -> Verdict:
+        """Whether the model, as it is edited now, stays safely within the limit on the tuning text.
+
+        Args:
+            accepted: Gives `rises` for the edits that were there before the candidate. The limit is for all together,
+                but only the candidate's own uncertainty then counts against it.
+        """
         limit = math.inf if self.max_perplexity_increase is None else math.log1p(self.max_perplexity_increase)
         harmless = limit / FAR_BELOW if limit < math.inf else 0
-        for rise, error, seen in self._rises(model):
+        for passages in self._growing_rises(model):
+            (rise, error), seen = _mean_and_error(passages), len(passages)
             # The rest of the text is spared if the case is hopeless, or if the edit hardly touches the text.
             if rise - 3 * error > limit or (seen >= ENOUGH_TO_PASS and abs(rise) + MARGIN * error < harmless):
                 break
+        if accepted is not None and rise <= limit < rise + MARGIN * error:
+            error = min(
+                error, _mean_and_error([now - then for now, then in zip(passages, accepted(), strict=False)])[1]
+            )
         return Verdict(rise + MARGIN * error <= limit, math.expm1(rise))
 
-    def _rises(self, model: Model) -> Iterator[tuple[float, float, int]]:
-        """The mean rise in loss, its standard error and the number of passages, as more of the text is read."""
+    def rises(self, model: Model) -> list[Float[Tensor, "token"]]:
+        """What each token of the tuning text loses by the edits that are applied, passage by passage."""
+        return [*self._growing_rises(model)][-1]
+
+    def _growing_rises(self, model: Model) -> Iterator[list[Float[Tensor, "token"]]]:
         probes, passages = self.probes(model, "tune"), list[Any]()
         for start, stop in pairwise((0, 2, ENOUGH_TO_PASS, max(len(probes), ENOUGH_TO_PASS))):
             if some := probes[start:stop]:
@@ -128,11 +141,14 @@ class Guard(Settings):
                     with model.unedited():
                         model.memo[key] = _token_losses(model, some)
                 passages += [now - then for now, then in zip(_token_losses(model, some), model.memo[key], strict=True)]
-                rises = torch.cat(passages)
-                # The tokens of a passage rise together, but a few passages can also agree by chance.
-                by_passage = torch.stack([(passage - rises.mean()).sum() for passage in passages]).norm()
-                error = max(by_passage, (rises - rises.mean()).norm()) / len(rises)
-                yield float(rises.mean()), float(error), len(passages)
+                yield passages
+
+
+def _mean_and_error(passages: list[Float[Tensor, "token"]]) -> tuple[float, float]:
+    rises = torch.cat(passages)
+    # The tokens of a passage rise together, but a few passages can also agree by chance.
+    by_passage = torch.stack([(passage - rises.mean()).sum() for passage in passages]).norm()
+    return float(rises.mean()), float(max(by_passage, (rises - rises.mean()).norm()) / len(rises))
 
 
 DEFAULT_GUARD = Guard()
