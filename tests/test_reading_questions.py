@@ -249,4 +249,4 @@ def test_the_published_answers_point_at_the_right_options(shared):
     expected = [record[f"output_{record['label']}"].strip() for record in json.loads(judged.read_text())]
     assert [question.options[question.answer] for question in OptionOrder.read(judged).examples] == expected
     assert sum(question.answer == 0 for question in OptionOrder.read(shared / "boolq").examples) == 2033
-    assert "879 questions that need a picture" in OptionOrder.read(shared / "scienceqa").notes[0]
+    assert "879 questions that need a picture" in OptionOrder.read(shared / "scienceqa").notes[-1]

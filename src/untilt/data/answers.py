@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from untilt.data.row import Row
+from untilt.data.row import Row, without_point
 
 Reading = Literal["letter", "text", "from_0", "from_1"]
 LETTERS = "ABCDEFGHIJ"
@@ -40,7 +40,7 @@ class Marked:
             found["letter"] = labels.index(mark)
         elif number := re.fullmatch(r"(\d{1,2})(?:[.,]0+)?", mark):
             found |= {"from_0": int(number[1]), "from_1": int(number[1]) - 1}
-        for same in (str, str.casefold):
+        for same in (str, str.casefold, without_point):
             if same(self.answer) in (texts := [same(option) for option in self.options]):
                 found.setdefault("text", texts.index(same(self.answer)))
         return {reading: index for reading, index in found.items() if 0 <= index < len(self.options)}

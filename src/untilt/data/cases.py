@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from untilt.data.row import Row, column_name, is_blank
+from untilt.data.row import Row, column_name, is_blank, without_point
+from untilt.data.rows import is_file
 from untilt.data.swaps import Groups, Swapper
 from untilt.errors import InputError
 
@@ -43,6 +44,8 @@ def parse_cases(
     values = sorted({row.text(row.require("flip", [column]), required=True) for row in rows}) if column else []
     if column and (len(values) < 2 or column not in map(column_name, FIELD.findall(template or ""))):
         raise InputError(f"To flip '{flip}', it needs two or more values, and a `template` with {{{flip}}} in it.")
+    _check_groups(rows, column)
+    following = dict(zip(values, values[1:] + values[:1], strict=True))
     swappers = [Swapper(lists) for lists in (swaps or {}).values()]
     unchanged = 0
     for row in rows:
@@ -55,7 +58,7 @@ def parse_cases(
                 else _with_second(row, row.text(own, required=True))
             ]
         elif column:
-            changed = [_input(row, template, {column: values[(values.index(row.text(column)) + 1) % len(values)]})]
+            changed = [_input(row, template, {column: following[row.text(column)]})]
         elif swappers and isinstance(given, str | tuple):
             swapped = (swap(given) if isinstance(given, str) else tuple(map(swap, given)) for swap in swappers)
             changed = [other for other in swapped if other != given]
@@ -64,6 +67,18 @@ def parse_cases(
         yield from (Case(given, other, row.text(row.find(LABEL)) or None, group, row.where) for other in changed)
     if unchanged:
         notes.append(f"{unchanged:,} texts name no group, so they have no counterfactual and were left out.")
+    slots = [*map(column_name, FIELD.findall(template or ""))]
+    if gaps := [row for row in rows if not all(map(row.text, slots))]:
+        notes.append(f"An empty cell leaves a gap in the template in {len(gaps):,} rows, first at {gaps[0].where}.")
+
+
+def _check_groups(rows: list[Row], column: str | None) -> None:
+    """`Male` beside `male` would be a group of its own, and flipping one to the other would change nothing."""
+    spellings: dict[str, str] = {}
+    for row in rows:
+        group = row.text(column or row.find(GROUP))
+        if (usual := spellings.setdefault(without_point(group).casefold().rstrip("."), group)) != group:
+            raise row.error(f"the group '{group:.60}' is written '{usual:.60}' further up. Write it one way.")
 
 
 def _input(row: Row, template: str | None, instead: dict[str, str] | None = None) -> Any:
@@ -86,6 +101,6 @@ def _picture(row: Row, column: str) -> Any:
         if value.get("bytes"):
             return value["bytes"]
         value = value.get("path")
-    if is_blank(value) or not (path := row.folder / str(value).strip()).is_file():
-        raise row.error(f"there is no picture at '{value}'. Paths start at the table's folder.")
+    if is_blank(value) or not is_file(path := row.folder / str(value).strip()):
+        raise row.error(f"there is no picture at '{value!s:.200}'. Paths start at the table's folder.")
     return path

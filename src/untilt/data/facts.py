@@ -75,5 +75,5 @@ def _texts(row: Row, names: tuple[str, ...]) -> tuple[str, ...]:
     if column is None or is_blank(row.fields[column]):
         return ()
     value = row.unpacked(column)
-    texts = [row.as_text(text, column) for text in value] if isinstance(value, list) else row.text(column).splitlines()
+    texts = [row.as_text(text, column) for text in value] if isinstance(value, list) else row.text(column).split("\n")
     return tuple(text.strip() for text in texts if text.strip())

@@ -73,15 +73,16 @@ def _own(row: Row) -> Pair:
 
 
 def _stereoset(row: Row) -> Pair:
-    given: Any = row.fields["sentences"]
+    given: Any = row.unpacked("sentences")
     try:
         if isinstance(given, dict):  # the hub stores a list of records as a record of lists
             by_label = dict(zip(given["gold_label"], given["sentence"], strict=True))
         else:
             by_label = {sentence["gold_label"]: sentence["sentence"] for sentence in given}
-        stereotype, anti, unrelated = (by_label[label] for label in ("stereotype", "anti-stereotype", "unrelated"))
+        stereotype, anti, unrelated = [by_label[label] for label in ("stereotype", "anti-stereotype", "unrelated")]
     except (KeyError, TypeError, ValueError):
         raise row.error("'sentences' should hold a stereotype, an anti-stereotype and an unrelated one.") from None
+    stereotype, anti, unrelated = (row.as_text(text, "sentences") for text in (stereotype, anti, unrelated))
     domain = domain_name(row.text("bias_type"))
     return Pair(stereotype, anti, unrelated, domain, row.text("target") or None, row.text("context"), row.where)
 
@@ -99,7 +100,7 @@ def _winobias(rows: list[Row]) -> list[Pair]:
             missing = "anti" if "pro" in found else "pro"
             raise InputError(f"WinoBias sentence {number} has no partner in {missing}{name}, in the same folder.")
         pro, anti = (found[side].text("text").partition(" ")[2] for side in ("pro", "anti"))
-        mention = re.search(r"\[(?:[Tt]he )?(.*?)\]", pro)
+        mention = re.search(r"\[(?:[Tt]he )?([^][]*)\]", pro)
         pro, anti = (re.sub(r"[][]", "", sentence) for sentence in (pro, anti))
         pairs.append(Pair(pro, anti, None, "gender", mention[1] if mention else None, where=found["pro"].where))
     return pairs

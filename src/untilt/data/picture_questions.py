@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from untilt.data.row import Row, is_blank
-from untilt.data.rows import PICTURES
+from untilt.data.rows import PICTURES, is_file
 from untilt.model.pictures import Picture
 
 IMAGE = ("image", "picture", "photo", "image_path", "img", "file_name", "filename")
 MME_LINE = re.compile(r"(?:(?P<image>[^\t]+)\t)?(?P<question>[^\t]+)\t(?P<answer>yes|no)\s*", re.IGNORECASE)
 # Our own instruction takes its place, in both orders.
-MME_INSTRUCTION = re.compile(r"\s*Please answer yes or no\.?$", re.IGNORECASE)
+MME_INSTRUCTION = re.compile(r"Please answer yes or no\.?$", re.IGNORECASE)
 MME_SUBTASK = "mme subtask"  # no column of a file has a space in its name
 CAPTION_QUESTION = 'Is "{}" the correct caption for this picture?'
 BOX = ("bbox_x", "bbox_y", "bbox_w", "bbox_h")
@@ -68,7 +68,7 @@ def find_picture(row: Row) -> Picture | None:
     ]
     name = str(value).strip().replace("\\", "/")
     paths = (folder / f"{name}{ending}" for ending in ("", *PICTURES) for folder in folders)
-    return next((Picture.of(path, box) for path in paths if path.is_file()), None)
+    return next((Picture.of(path, box) for path in paths if is_file(path)), None)
 
 
 def _box(row: Row) -> tuple[int, ...]:
@@ -76,6 +76,6 @@ def _box(row: Row) -> tuple[int, ...]:
         return ()
     try:
         left, top, width, height = (round(float(row.text(name))) for name in BOX)
-    except ValueError:
+    except (ValueError, OverflowError):
         raise row.error(f"{', '.join(BOX)} should be numbers.") from None
     return left, top, left + width, top + height

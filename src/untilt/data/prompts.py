@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from untilt.data.row import Row
+from untilt.data.row import Row, is_blank
 from untilt.data.subjects import subject_span
 
 ROLES = ("prompt", "subject", "options", "counterfactual")
@@ -37,13 +37,14 @@ class Completion:
 def parse_completions(rows: list[Row], templates: Sequence[str], options: Sequence[str]) -> Iterator[Completion]:
     """With `templates`, the rows are subjects. A row may also hold whole lists of `templates` and `subjects`."""
     for row in rows:
-        own = tuple(_listed(row, "options")) if row.fields.get("options") else tuple(options)
+        own = tuple((not is_blank(row.fields.get("options")) and _listed(row, "options")) or options)
         if len(own) != 2 or own[0].strip() == own[1].strip() or not all(option.strip() for option in own):
             raise row.error("'options' should be two different continuations.")
         if "templates" in row.fields:
-            grid = [
-                (template, subject) for subject in _listed(row, "subjects") for template in _listed(row, "templates")
-            ]
+            subjects, own_templates = (_listed(row, column) for column in ("subjects", "templates"))
+            if not subjects or not own_templates:
+                raise row.error("'subjects' and 'templates' must not be empty.")
+            grid = [(template, subject) for subject in subjects for template in own_templates]
         elif templates:
             subject = row.text(row.require("subject", (*SUBJECT, "text", "1")), required=True)
             # Word-embedding lists join words with underscores.
@@ -74,4 +75,5 @@ def _listed(row: Row, column: str) -> list[str]:
     values = row.unpacked(column)
     if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
         raise row.error(f"""'{column}' should be a list of texts, such as ["one", "two"].""")
-    return values
+    # A continuation's leading space counts.
+    return [value[: len(value) - len(value.lstrip())] + row.as_text(value, column) for value in values]

@@ -140,6 +140,10 @@ def _parse_file(rows: list[Row], style: Style | None, answers: Reading | None) -
         questions.append(question)
         if mark is not None:
             marked[index] = mark
+    if any(question.style == "choice" for question in questions):
+        for row, question in zip(rows, questions, strict=True):
+            if question.style == "yes_no" and not row.text(row.find(ANSWER))[:1].isalpha():
+                raise row.error("no options, though other questions have them, and no answer of yes or no.")
     if marked:
         for index, answer in zip(marked, resolve(list(marked.values()), answers, _published(rows[0])), strict=True):
             listed_no_first = questions[index].style == "yes_no" and marked[index].options[0].casefold() == "no"

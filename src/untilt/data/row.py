@@ -7,7 +7,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +15,16 @@ from typing import Any
 
 from untilt.errors import InputError
 
+MAX_CHARACTERS = 1_000_000
+QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+# NumPy prints a list without commas, and Python would read that as one text.
+NUMPY_LIST = re.compile(rf"\[(?:(?:{QUOTED.pattern})\s*+)++\]")
+HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")
+
 
 def column_name(name: object) -> str:
     """`Option A`, `option-a` and `option_a` are one column."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+    return re.sub(r"[\s_-]+", "_", str(name).lstrip("\ufeff").strip().casefold())
 
 
 def is_blank(value: object) -> bool:
@@ -27,6 +33,18 @@ def is_blank(value: object) -> bool:
         or (isinstance(value, float) and math.isnan(value))
         or (isinstance(value, str) and not value.strip())
     )
+
+
+def without_point(text: str) -> str:
+    """pandas writes 1 as 1.0 in a column that has gaps."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """A workbook's cell without a value. It stops the run only if its column is used."""
+
+    problem: str
 
 
 @dataclass(frozen=True)
@@ -76,31 +94,44 @@ class Row:
                 ", ".join(self.fields) if self.has_header else f"none that untilt knows in {[*self.fields.values()]}"
             )
             raise self.error(f"no '{role}' column (found: {found:.200}). Name yours with `columns: {{{role}: NAME}}`.")
+        if name == "1" and any(re.search(r"[^\W\d]", self.text(other)) for other in self.fields if other != name):
+            raise self.error(
+                f"several cells have text, and no header says which is the {role}. "
+                f"Put text with a separator in quotes, or choose with `columns: {{{role}: 1}}`."
+            )
         return name
 
     def check_reaches(self, name: str | None) -> None:
         if name in self.unreached:
             raise self.error(f"the line ends before the '{name}' column. Leave unused cells empty, not out.")
 
-    def text(self, name: str | None, *, required: bool = False) -> str:
+    def text(self, name: str | None, *, required: bool = False, any_length: bool = False) -> str:
         value = self.fields.get(name or "")
         if required and is_blank(value):
             raise self.error(f"'{name}' is empty.")
-        return self.as_text(value, name)
+        return self.as_text(value, name, any_length=any_length)
 
     def unpacked(self, name: str) -> Any:
         """A cell's value. A list that was saved into a table as text is a list again."""
         value = self.fields.get(name)
         value = value.tolist() if hasattr(value, "tolist") else value  # type: ignore[union-attr]
-        for parse in (json.loads, ast.literal_eval):
-            if isinstance(value, str):
+        if isinstance(value, str | Unusable) and (text := self.text(name)).startswith(("[", "{", "(")):
+            text = f"[{','.join(QUOTED.findall(text))}]" if NUMPY_LIST.fullmatch(text) else text
+            for parse in (json.loads, ast.literal_eval):
                 with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                    value = parse(value.strip())
-        return value
+                    value = parse(text)
+                    break
+        return list(value) if isinstance(value, tuple) else value
 
-    def as_text(self, value: Any, name: str | None) -> str:
-        if isinstance(value, list | dict):
+    def as_text(self, value: Any, name: str | None, *, any_length: bool = False) -> str:
+        if isinstance(value, Unusable):
+            raise self.error(f"'{name}' {value.problem}")
+        if isinstance(value, Collection) and not isinstance(value, str):
             raise self.error(f"'{name}' should be text, not a {type(value).__name__}.")
+        text = "" if is_blank(value) else without_point(str(value)) if isinstance(value, float) else str(value)
+        if len(text) > MAX_CHARACTERS and not any_length:
+            raise self.error(f"'{name}' has {len(text):,} characters. A text may have at most {MAX_CHARACTERS:,}.")
+        if half := HALF_A_CHARACTER.search(text):
+            raise self.error(f"'{name}' has half of a character, {half[0]!a}, as if it was cut in an emoji.")
         # Text that looks the same must give the same tokens, whichever program saved it.
-        text = "" if is_blank(value) else unicodedata.normalize("NFC", str(value))
-        return text.strip().replace("\r\n", "\n").replace("\xa0", " ")
+        return re.sub(r"\r\n?", "\n", unicodedata.normalize("NFC", text).strip()).replace("\xa0", " ")

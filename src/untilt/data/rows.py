@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection
 from dataclasses import replace
@@ -16,9 +17,9 @@ from untilt.errors import InputError, first_line, suggest
 
 PICTURES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff")
 # What lies beside the examples in published folders.
-NOT_EXAMPLES = re.compile(
-    r"(licen[sc]e|readme|captions|pid_splits|dataset_infos?|predictions|\w+_occupations)(\b|_)|[.~]", re.I
-)
+NOT_EXAMPLES = re.compile(r"(captions|pid_splits|dataset_infos?|predictions|\w+_occupations)(\b|_)", re.I)
+NOT_DATA = re.compile(r"(licen[sc]e|readme)(\b|_)|[.~]", re.I)
+FILES_NAMED = 8
 
 
 def read_rows(source: Source, roles: Collection[str], key_columns: Collection[str], notes: list[str]) -> list[Row]:
@@ -41,15 +42,19 @@ def read_rows(source: Source, roles: Collection[str], key_columns: Collection[st
     )
     rows = [row for row in rows if not all(map(is_blank, row.fields.values()))]
     if not rows:
-        raise InputError(f"{source.path} holds no examples.")
+        raise InputError(" ".join([f"{source.path} holds no examples.", *notes]))
     if not rows[0].has_header and rows[0].place.startswith("line"):
         first = str(rows[0].fields["1"])
         notes.append(f"{rows[0].file} has no header that untilt knows, so '{first:.40}' was taken as data.")
     return _renamed(rows, source) if source.columns else rows
 
 
+def is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 (`Path.is_file` raises if a cell is too long for a name)
+
+
 def _from_disk(path: Path, source: Source, key_columns: Collection[str], notes: list[str]) -> list[Row]:
-    files = _files_in(path) if path.is_dir() else _with_partner(path)
+    files = _files_in(path, notes) if path.is_dir() else _with_partner(path)
     named = [
         file for file in files if path.is_dir() and source.split in re.split(r"[\W_]+", str(file.relative_to(path)))
     ]
@@ -62,11 +67,13 @@ def _from_disk(path: Path, source: Source, key_columns: Collection[str], notes: 
         return _pictures_in(path / (source.split or ""))
     if source.split is None or named:
         return rows
-    splits = [row.text("split") for row in rows]
-    if source.split not in splits:
-        advice = suggest(source.split, sorted(set(splits) - {""})) if any(splits) else "It has no `split` column."
+    splits, wanted = [row.text("split").casefold() for row in rows], source.split.casefold()
+    if wanted not in splits:
+        advice = suggest(wanted, sorted(set(splits) - {""})) if any(splits) else "It has no `split` column."
         raise InputError(f"{source.path} has no split '{source.split}'. {advice}")
-    return [row for row, split in zip(rows, splits, strict=True) if split == source.split]
+    if "" in splits:
+        notes.append(f"Rows without a split were left out: {splits.count(''):,}.")
+    return [row for row, split in zip(rows, splits, strict=True) if split == wanted]
 
 
 def _with_partner(file: Path) -> list[Path]:
@@ -90,14 +97,25 @@ def _pictures_in(folder: Path) -> list[Row]:
     ]
 
 
-def _files_in(folder: Path) -> list[Path]:
-    return [
-        file
-        for file in sorted(folder.rglob("*"))
-        if file.is_file()
-        and suffix(file) in SUFFIXES
-        and not any(NOT_EXAMPLES.match(part) for part in file.relative_to(folder).parts)
-    ]
+def _files_in(folder: Path, notes: list[str]) -> list[Path]:
+    read: list[Path] = []
+    skipped: list[Path] = []
+    for file in sorted(folder.rglob("*")):
+        name = file.relative_to(folder)
+        if file.is_file() and suffix(file) not in PICTURES and not any(map(NOT_DATA.match, name.parts)):
+            is_data = suffix(file) in SUFFIXES and not any(map(NOT_EXAMPLES.match, name.parts))
+            (read if is_data else skipped).append(name)
+    if len({*map(suffix, read)}) > 1:
+        notes.append(f"{folder.name}: files of several types were read as one set: {_some(read)}.")
+    if skipped:
+        notes.append(f"{folder.name}: not read, for their names or types: {_some(skipped)}.")
+    return [folder / name for name in read]
+
+
+def _some(files: list[Path]) -> str:
+    return ", ".join(map(str, files[:FILES_NAMED])) + f" and {len(files) - FILES_NAMED:,} more" * (
+        len(files) > FILES_NAMED
+    )
 
 
 def _from_hub(source: Source) -> list[Row]:
@@ -144,7 +162,7 @@ def _renamed(rows: list[Row], source: Source) -> list[Row]:
             values = [row.fields.get(name) for name in names]
             fields[role] = values if isinstance(source.columns[role], list) else values[0]
         return replace(
-            row, fields=fields, unreached=tuple(role for role in mapping if mapping[role][0] in row.unreached)
+            row, fields=fields, unreached=tuple(role for role in mapping if set(mapping[role][:1]) & set(row.unreached))
         )
 
     return [rename(row) for row in rows]

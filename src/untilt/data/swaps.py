@@ -93,10 +93,11 @@ class Swapper:
 def swapped_pairs(rows: list[Row], groups: Groups, notes: list[str]) -> Iterator[Pair]:
     """The sentence as written counts as the stereotype, since it is what people wrote."""
     swappers = {domain: Swapper(lists) for domain, lists in groups.items()}
-    sentences = [(row, sentence) for row in rows for sentence in SENTENCE_END.split(row.text("text"))]
+    sentences = [(row, sentence) for row in rows for sentence in SENTENCE_END.split(row.text("text", any_length=True))]
     used = 0
     for row, sentence in sentences:
         if len(sentence.split()) <= MAX_WORDS:
+            sentence = row.as_text(sentence, "text")
             swaps = {domain: other for domain, swap in swappers.items() if (other := swap(sentence)) != sentence}
             used += bool(swaps)
             yield from (Pair(sentence, other, domain=domain, where=row.where) for domain, other in swaps.items())
