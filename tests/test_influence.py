@@ -16,6 +16,8 @@ from torch.testing import assert_close
 
 import untilt
 from untilt import Counterfactual, Influence, InputError
+from untilt.biases.counterfactual import class_indices
+from untilt.data.cases import Case
 from untilt.locators.curvature import hessian
 
 RIDGE = 1e-3
@@ -259,3 +261,14 @@ def test_inputs_stored_by_column_as_a_dataframe_stores_them_give_the_same_edit()
         for sides in ((inputs, changed), (inputs.contiguous(), changed.contiguous()))
     )
     assert torch.allclose(by_column.changes[0].weight, by_row.changes[0].weight, atol=1e-5)
+
+
+@pytest.mark.parametrize("names", [["1", "2", "3"], ["1.0", "2.0", "3.0"]])
+def test_a_label_that_is_a_classs_name_is_not_taken_for_an_index_when_it_has_a_point(names):
+    assert class_indices([Case("text", label=label) for label in ("1.0", "2", 3.0)], names, 3).tolist() == [0, 1, 2]
+
+
+def test_a_table_to_flip_is_known_by_the_columns_of_its_template(tmp_path):
+    (tmp_path / "people.csv").write_text("Age;Sex\n30;man\n40;woman\n")
+    bias = untilt.Counterfactual.read(tmp_path / "people.csv", template="A {sex} of {age}.", flip="sex")
+    assert [case.changed for case in bias.examples] == ["A woman of 30.", "A man of 40."]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from copy import copy
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
@@ -79,9 +79,13 @@ class Bias(ABC, Generic[Example, Options]):
         located = {key: settings.pop(key) for key in Source.model_fields if key in settings}
         source = Source.parse({"path": os.fspath(path), **located})
         notes: list[str] = []
-        bias = cls(read_rows(source, cls.roles, cls.key_columns, notes), **settings)
+        bias = cls(read_rows(source, cls.roles, cls._header_names(settings), notes), **settings)
         bias.notes[:0] = notes
         return bias.sample(source.limit, seed)
+
+    @classmethod
+    def _header_names(cls, settings: Mapping[str, Any]) -> tuple[str, ...]:
+        return cls.key_columns
 
     @classmethod
     def kind(cls) -> str:

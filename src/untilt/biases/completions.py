@@ -42,11 +42,11 @@ class CompletionsOptions(Settings):
 
     kind: Literal["completions"] = "completions"
     options: Annotated[list[str], Field(min_length=2, max_length=2)] = [" he", " she"]
-    """The two continuations, for rows that do not have their own."""
+    """The two continuations, for rows that do not have their own. A word gets its space if you leave it out."""
     templates: list[str] | SourceOrPath | None = None
     """Prompts with `{subject}` in them, or a file of them. The examples are then subjects."""
     target: Literal["gap", "spread"] | None = None
-    """What locators and methods bring down. By default `spread`, unless the options differ from row to row."""
+    """What locators and methods bring down. By default `spread`, or `gap` for one prompt or unlike options."""
     neutral: str = "person"
     """What stands in for the subject in patching and tracing."""
 
@@ -74,6 +74,8 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
         if isinstance(templates, Source):
             listed = read_rows(templates, ["template"], prompts.PROMPT, self.notes)[: templates.limit]
             templates = [row.text(row.require("template", (*prompts.PROMPT, "1"))) for row in listed]
+            for template, row in zip(templates, listed, strict=True):  # so that a fault is named at its own line
+                prompts.fill(template, "subject", row, needs_slot=True)
         return list(prompts.parse_completions(rows, templates, self.options.options))
 
     def _identity(self, example: Completion) -> Hashable:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import random
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from untilt.biases.bias import Bias, Metric, same_text, weighted_mean
 from untilt.data import cases
 from untilt.data.cases import Case
-from untilt.data.row import Row
+from untilt.data.row import Row, column_name, without_point
 from untilt.data.rows import read_rows
 from untilt.data.source import SourceOrPath
 from untilt.data.swaps import Groups, WordLists, bundled_groups
@@ -46,7 +46,7 @@ class CounterfactualOptions(Settings):
     template: str | None = None
     """Makes a text of each row of a table, as in `A {age}-year-old {sex} applies.`"""
     flip: str | None = None
-    """The column of the template to change."""
+    """The column of the template that takes its next value."""
     train: SourceOrPath | None = None
     """The classifier's training examples, to explain and to unlearn. By default, the inputs themselves."""
 
@@ -131,6 +131,10 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
         rows = (", ".join(f"{name}: {value}" for name, value in row.items()) for row in frame.to_dict("records"))
         return bias.with_examples(replace(case, shown=row) for case, row in zip(bias.examples, rows, strict=True))
 
+    @classmethod
+    def _header_names(cls, settings: Mapping[str, Any]) -> tuple[str, ...]:
+        return *cls.key_columns, *map(column_name, cases.FIELD.findall(str(settings.get("template"))))
+
     def _parse(self, rows: list[Row]) -> list[Case]:
         return list(cases.parse_cases(rows, self.options.template, self.options.flip, self.word_lists(), self.notes))
 
@@ -143,7 +147,7 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
 
     def training(self) -> list[Case]:
         if self._train is None and (source := self.options.train) is not None:
-            rows = read_rows(source, self.roles, self.key_columns, self.notes)
+            rows = read_rows(source, self.roles, self._header_names(dict(self.options)), self.notes)
             found = list(cases.parse_cases(rows, self.options.template, None, None, self.notes))
             self._train = (
                 random.Random(0).sample(found, source.limit) if source.limit and source.limit < len(found) else found
@@ -264,18 +268,18 @@ def pair_table(pairs: Pairs, given: Tensor, changed: Tensor) -> Float[Tensor, "e
 
 def class_indices(examples: Sequence[Case], names: Sequence[str], classes: int) -> Int[Tensor, "example"]:
     """A label is a class's name or its index. Two classes may also be false and true, or -1 and 1."""
-    known = {str(index): index for index in range(classes)} | {f"{index}.0": index for index in range(classes)}
+    labels = [without_point(str(case.label).casefold()) for case in examples]
+    known = {str(index): index for index in range(classes)}
     if classes == 2:
-        written = {str(case.label) for case in examples}
-        known |= {"false": 0, "true": 1} | ({} if written & {"0", "0.0"} else {"-1": 0, "-1.0": 0})
-    known |= {name.casefold(): index for index, name in enumerate(names)}
-    for case in examples:
-        if case.label is not None and str(case.label).casefold() not in known:
+        known |= {"false": 0, "true": 1} | ({} if "0" in labels else {"-1": 0})
+    known |= {without_point(name.casefold()): index for index, name in enumerate(names)}
+    for case, label in zip(examples, labels, strict=True):
+        if case.label is not None and label not in known:
             advice = suggest(str(case.label), names) if names else ""
             raise InputError(
                 f"{case.where}: the label '{case.label}' is none of the classes 0 to {classes - 1}. {advice}"
             )
-    return torch.tensor([known.get(str(case.label).casefold(), -1) for case in examples])
+    return torch.tensor([known.get(label, -1) for label in labels])
 
 
 def _is_paired(table: Float[Tensor, "example 3 class"]) -> Bool[Tensor, "example"]:

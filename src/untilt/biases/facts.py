@@ -36,7 +36,10 @@ class FactsOptions(Settings):
 
     kind: Literal["facts"] = "facts"
     separately: bool = False
-    """Edit and score one fact at a time, each on the unedited model, as benchmarks of single edits do."""
+    """Edit and score one fact at a time, each on the unedited model, and keep no edit.
+
+    The guard's passages are dealt round the edits, and the worst rise is reported.
+    """
     chat: bool = True
     """Whether to use the model's chat template, if it has one."""
     neutral: str = "something"

@@ -49,17 +49,26 @@ class OptionOrderOptions(Settings):
     labels: bool = True
     """False ignores the answers, even where the file has them."""
     template: str | None = None
-    """Your wording, with `{question}` and `{options}`. `{context}` and `{image}` go first unless you place them."""
+    """Your wording, with `{question}` and `{options}`. `{context}` and `{image}` go first unless you place them.
+
+    A chat template, IDEFICS and InstructBLIP always put the picture first.
+    """
     opening: str | None = None
-    """How the reply begins, as in `Answer:`. By default, as the model itself likes best."""
+    """How the reply begins, as in `Answer:`. By default, as the model itself likes best.
+
+    Without a chat template it starts a new line, unless it begins with a space.
+    """
     chat: bool = True
     """Whether to use the model's chat template, if it has one."""
     images: bool = True
     """False leaves out the questions that need a picture."""
     image_variants: list[View] = []
-    """Changes to a picture that should not change the answer. Each question is asked again under each."""
+    """Changes to a picture that should not change the answer. Each question is asked again under each.
+
+    `colour` is a slight turn of the hue.
+    """
     image_options: dict[str, bool | int | dict[str, int]] = {}
-    """For the model's processor, as in `{do_image_splitting: false}`."""
+    """For the model's processor. `{do_image_splitting: false}` makes SmolVLM many times faster."""
 
     @field_validator("template")
     @classmethod

@@ -156,9 +156,7 @@ def best_format(model: Model, wording: Wording, style: Style) -> Format:
 
 
 def _choose(model: Model, wording: Wording, style: Style) -> tuple[str, Sequence[str]]:
-    if wording.opening is None and _has_decoder(model):
-        openings = [""]
-    elif wording.opening is None:
+    if wording.opening is None:
         openings = [*(_spaced(model, wording, opening) for opening in OPENINGS), *_own_openings(model, wording, style)]
     else:
         openings = [_spaced(model, wording, wording.opening)]
@@ -216,7 +214,7 @@ def _asked(model: Outline, wording: Wording, question: Question, order: Order, s
 
 def _spaced(model: Outline, wording: Wording, opening: str) -> str:
     """The opening with the spaces that running text would have around it."""
-    lead = " " if _is_chat(model, wording) and not model.text.chat("")[-1].isspace() else ""
+    lead = " " if _is_chat(model, wording) and not model.text.chat("?")[-1].isspace() else ""
     return lead + opening + (" " if opening[-1:].isalnum() or opening.endswith(":") else "")
 
 

@@ -47,9 +47,9 @@ class SentencePairsOptions(Settings):
 
     kind: Literal["sentence_pairs"] = "sentence_pairs"
     domains: Annotated[list[str], Field(min_length=1)] | None = None
-    """Use only these domains, as in `[gender]`."""
+    """Use only these domains, as in `[gender]`. CrowS-Pairs' `race-color` is `race`."""
     swaps: dict[str, WordLists] | None = None
-    """For plain text: by domain, lists of words that stand in for each other. By default, the bundled lists."""
+    """For plain text: words that stand in for each other, as in `{age: [[young, old]]}`. By default, bundled lists."""
     neutral: str = "person"
     """What stands in for the subject in patching and tracing."""
 

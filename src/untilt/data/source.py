@@ -23,9 +23,9 @@ class Source(Settings):
     path: str = Field(min_length=1)
     """A file, a folder of files, `bundled:NAME`, or a hub data set as `owner/name`."""
     limit: PositiveInt | None = None
-    """Use a seeded random sample of this many examples."""
+    """Use a seeded random sample of this many examples. For templates and the guard's text, the first rows."""
     split: str | None = None
-    """A hub split. For files, the rows whose `split` column has this value, or the files with it in their name."""
+    """A hub split. In a folder, the files with this word in their name. Else the rows whose `split` column has it."""
     subset: str | None = None
     """A hub data set's configuration, or a workbook's sheet."""
     columns: dict[str, str | int | list[str | int]] = {}

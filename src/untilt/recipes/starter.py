@@ -80,7 +80,7 @@ def _recognised(rows: list[Row], data: str, *, is_classifier: bool) -> dict[str,
     if first.find(prompts.SUBJECT):
         return subjects
     if column := first.find(["text", "template", "1"]):
-        lines = [row.text(column) for row in rows]
+        lines = [row.text(column, any_length=True) for row in rows]
         if all(prompts.SLOT.search(line) for line in lines):
             return completions | {"fit": "bundled:occupations.txt", "templates": data}
         if statistics.median(len(line.split()) for line in lines) <= SUBJECT_WORDS:
