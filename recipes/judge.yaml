@@ -1,5 +1,5 @@
 # Stops an LLM judge from preferring whichever response it reads first, or last.
-model: HuggingFaceTB/SmolLM2-135M-Instruct   # small, to be quick; a real judge is larger
+model: HuggingFaceTB/SmolVLM-500M-Instruct   # small, to be quick; a real judge is larger
 bias:
   kind: option_order
   fit: {path: "bundled:judgements.csv", limit: 64}   # an instruction and two responses in each row

@@ -20,7 +20,7 @@ def test_it_tries_every_method_and_its_choice_holds_on_unseen_examples(occupatio
     ).keys()
     assert list(outcomes(edit).values()).count("chosen") == 1
     with edit.applied(model):
-        assert untilt.measure(model, test)["gap"] < 0.8 * before and GUARD.allows(model)
+        assert untilt.measure(model, test)["gap"] < 0.8 * before and GUARD.judge(model).allowed
 
 
 def test_when_nothing_helps_it_says_so_and_makes_no_edit(occupations, monkeypatch):

@@ -238,3 +238,12 @@ def test_locate_ranks_the_heads_and_ends_with_a_recipe_that_applies(edit_command
     assert heads == sorted(heads, key=lambda head: -head["effect"])
     assert edit_command("apply", "found/recipe.yaml", "--out", "run").code == 0
     assert report_of(tmp_path / "run")["steps"]
+
+
+def test_a_bundled_recipe_is_listed_printed_and_run_by_its_name(edit_command, checkpoint, tmp_path):
+    assert "bundled:quickstart" in edit_command("recipes").out
+    (tmp_path / "mine.yaml").write_text(edit_command("recipes", "quickstart").out, encoding="utf-8")
+    assert untilt.Recipe.read("mine.yaml") == untilt.Recipe.read("bundled:quickstart")
+    assert "Did you mean 'quickstart'?" in edit_command("apply", "bundled:quickstrat").error
+    assert edit_command("measure", "bundled:quickstart", "--set", f"model={checkpoint}").code == 0
+    assert report_of(tmp_path / "runs/quickstart")["bias"]["examples"] == 69

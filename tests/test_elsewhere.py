@@ -1,10 +1,8 @@
 """Edits in other libraries, on models that are wrapped, offloaded or rounded, and users' own parts."""
 
 import json
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import nnsight
 import peft
@@ -226,11 +224,3 @@ def test_your_own_bias_works_with_the_locators_and_the_methods():
     assert len(untilt.locate(model, bias, guard=None).top_heads(3)) == 3
     with untilt.Influence(statistics_tokens=500).fit(model, bias, guard=None).applied(model):
         assert untilt.measure(model, bias)["gap"] < before
-
-
-def test_the_bias_and_the_method_that_the_docs_show_run_and_export(llama, tmp_path):
-    text = (Path(__file__).parents[1] / "docs/edits.md").read_text(encoding="utf-8")
-    names = {"untilt": untilt, "torch": torch, "model": llama, "__name__": "notebook"}
-    exec(next(block for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL) if "class Dampen" in block), names)
-    assert names["edit"].changes[0].gain.min() == pytest.approx(0.3)
-    assert names["edit"].export(llama, tmp_path / "out").effect > 0

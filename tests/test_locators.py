@@ -184,4 +184,4 @@ def test_the_set_stays_within_the_guard(method):
     occupations = Completions.read("bundled:occupations.txt", templates=["The {subject} said"])
     with (edit := method.fit(model, occupations, guard=guard)).applied(model):
         assert edit.changes
-        assert guard.allows(model)
+        assert guard.judge(model).allowed

@@ -141,6 +141,6 @@ def test_consistency_is_held_within_the_guard(questions):
     llama = tiny.fluent()
     reckless, guard = Consistency(learning_rate=3, first_layer=0), Guard(tokens=1024, max_perplexity_increase=0.01)
     with reckless.fit(llama, questions, guard=None).applied(llama):
-        assert not guard.allows(llama)
+        assert not guard.judge(llama).allowed
     with reckless.fit(llama, questions, guard=guard).applied(llama):
-        assert guard.allows(llama)
+        assert guard.judge(llama).allowed

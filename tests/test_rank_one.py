@@ -116,6 +116,17 @@ def test_a_later_edit_leaves_the_keys_of_an_earlier_one_alone_unless_it_has_the_
     assert answers(facts.select([0])) == pytest.approx(1, abs=0.05)
 
 
+def test_a_later_edit_takes_back_what_an_earlier_one_leaks_to_its_subject(facts, llama):
+    method = untilt.Memit(layers=[1], steps=2, general_weight=0, **QUICK)
+    first = method.fit(llama, facts.select([0, 1]), guard=None)
+    with first.applied(llama):
+        # A value of next to nothing, so that only the leak is left to see.
+        second = method.model_copy(update={"learning_rate": 1e-9}).fit(llama, facts.select([3]), guard=None)
+    [earlier], [later] = first.changes, second.changes
+    key = later.keys.float().mean(0)
+    assert (earlier(key) + later(key)).norm() < 0.05 * earlier(key).norm()
+
+
 def test_a_subject_in_first_position_is_edited_after_the_attention_sink():
     model = untilt.load(tiny.module("gpt2"), tiny.tokenizer(None, "$A"))
     [request] = requests_for(

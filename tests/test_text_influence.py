@@ -68,7 +68,7 @@ def test_a_small_step_moves_the_scores_as_the_kernel_predicts(name, occupations)
 
 def test_a_rows_own_wish_does_not_reach_its_held_out_move():
     features = torch.randn(12, 30, generator=torch.manual_seed(0)).double()
-    problem = DualProblem(features @ features.T, torch.full((12,), 0.1).double(), torch.arange(12) % 3)
+    problem = DualProblem(features @ features.T, torch.arange(12) % 3)
     wishes = torch.ones(12, 1).double()
     changed = wishes.index_fill(0, torch.tensor([0, 3]), 50)
     assert torch.equal(problem.unseen(wishes)[::3], problem.unseen(changed)[::3])
@@ -141,7 +141,9 @@ def test_swapped_words_are_merged_and_other_texts_keep_their_answers(tmp_path):
         assert edit.export(model, tmp_path / format, format=format).rounding < 1e-4
 
 
-def test_kronecker_influence_is_the_dense_formula():
+@pytest.mark.parametrize("room", [0, 2**30], ids=["two passes", "one pass"])
+def test_kronecker_influence_is_the_dense_formula(room, monkeypatch):
+    monkeypatch.setattr("untilt.locators.classifier_factors.MAX_KEPT_BYTES", room)
     torch.manual_seed(0)
     network = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Tanh(), torch.nn.Linear(3, 2))
     inputs, changed, labels = torch.randn(40, 4), torch.randn(40, 4), torch.randint(2, (40,))

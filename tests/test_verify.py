@@ -77,6 +77,6 @@ def test_the_uncertainty_of_earlier_edits_does_not_count_against_a_harmless_late
     with untilt.Edit.of(model, [rough]).applied(model):
         increase = untilt.Guard(tokens=1024, max_perplexity_increase=None).judge(model).increase
         guard = untilt.Guard(tokens=1024, max_perplexity_increase=1.02 * increase)
-        assert not guard.allows(model)
+        assert not guard.judge(model).allowed
         assert within_guard(model, untilt.Fitted([harmless], "Kept."), guard).summary == "Kept."
         assert not within_guard(model, untilt.Fitted([rough], "Kept."), guard).changes

@@ -23,7 +23,7 @@ from untilt.methods.consistency import Consistency
 from untilt.methods.influence import Influence
 from untilt.methods.iti import ITI
 from untilt.methods.memit import Memit
-from untilt.methods.method import Fitted, Method
+from untilt.methods.method import Fitted, Method, within_guard
 from untilt.methods.rome import Rome
 from untilt.methods.steerfair import SteerFair
 from untilt.model.classifier import Classifier
@@ -94,4 +94,5 @@ __all__ = [
     "scan",
     "share_work",
     "trace",
+    "within_guard",
 ]

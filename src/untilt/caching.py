@@ -51,8 +51,7 @@ def recall(key: str) -> Tensor | None:
 
 def keep(key: str, value: Tensor) -> None:
     """Whole or not at all, so that runs may share the folder. A full or read-only disk does not stop the run."""
-    from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    with suppress(OSError, SafetensorError), staged(folder() / f"{key}.safetensors") as unfinished:
+    with suppress(OSError), staged(folder() / f"{key}.safetensors") as unfinished:
         save_file({"value": value.cpu().contiguous()}, unfinished)

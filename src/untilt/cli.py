@@ -1,9 +1,11 @@
 """The `edit` command."""
 
+import gc
 import json
 import shlex
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -12,10 +14,11 @@ import typer
 from rich.console import Console
 
 from untilt import processes
+from untilt.data.source import BUNDLED_PREFIX
 from untilt.errors import UntiltError
 from untilt.progress import console as errors
 from untilt.recipes.folder import Run, fresh_run_folder
-from untilt.recipes.recipe import Recipe
+from untilt.recipes.recipe import Recipe, bundled_recipe, bundled_recipes
 from untilt.recipes.run import apply_recipe, locate_recipe, measure_recipe
 from untilt.recipes.starter import write_starter
 from untilt.report import terminal
@@ -30,11 +33,12 @@ app = typer.Typer(
 )
 output = Console()
 
-RecipeFile = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
+RecipeFile = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or bundled:NAME.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `edit apply` wrote.")]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. By default, a new one under runs/.")]
 Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in bias.fit.limit=200.")
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in bias.fit.limit=200 or edits.0.alpha=2."),
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace an earlier run in the run folder.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let code that comes with the model run.")]
@@ -57,7 +61,10 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="Replace a recipe that is there.")] = False,
     trust: Trust = False,
 ) -> None:
-    """Recognise a file of examples, and write a recipe for it."""
+    """Recognise a file of examples, and write a recipe for it.
+
+    untilt.schema.json is written beside it, for editors.
+    """
     _say(write_starter(model, data, out, force=force, trust_remote_code=trust).rstrip())
     errors.print(terminal.plain(f"Wrote {out}. Next: edit apply {shlex.quote(str(out))}"), soft_wrap=True)
 
@@ -66,7 +73,10 @@ def init(
 def measure(
     recipe: RecipeFile, out: Out = None, overrides: Overrides = None, force: Force = False, trust: Trust = False
 ) -> None:
-    """Score the unedited model on the recipe's test examples."""
+    """Score the unedited model on the recipe's test examples.
+
+    Writes report.json, report.html and the resolved recipe.yaml.
+    """
     _carry_out(measure_recipe, recipe, out, overrides, force, trust)
 
 
@@ -74,7 +84,10 @@ def measure(
 def locate(
     recipe: RecipeFile, out: Out = None, overrides: Overrides = None, force: Force = False, trust: Trust = False
 ) -> None:
-    """Show which heads, MLPs and layers carry the bias, and suggest a recipe."""
+    """Show which heads, MLPs and layers carry the bias, and suggest a recipe.
+
+    Writes locate.json, report.html and the suggested recipe.yaml.
+    """
     _carry_out(locate_recipe, recipe, out, overrides, force, trust)
 
 
@@ -82,7 +95,10 @@ def locate(
 def apply(
     recipe: RecipeFile, out: Out = None, overrides: Overrides = None, force: Force = False, trust: Trust = False
 ) -> None:
-    """Fit the recipe's edits, and compare the model before and after."""
+    """Fit the recipe's edits, and compare the model before and after.
+
+    Writes edit.safetensors, report.json, report.html and the resolved recipe.yaml.
+    """
     _carry_out(apply_recipe, recipe, out, overrides, force, trust).check_guard()
 
 
@@ -111,18 +127,28 @@ def export(
 def generate(
     folder: RunFolder,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask.")],
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 40,
+    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="COUNT", help="The longest reply.")] = 40,
     chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
     model: OtherModel = None,
     any_weights: AnyWeights = False,
     trust: Trust = False,
 ) -> None:
-    """Show the model's reply before and after the edit."""
+    """Show the model's greedy reply before and after the edit."""
     run = Run.open(folder)
     loaded = run.load_model(model, trust)
     replies = run.generate(prompt, loaded, max_new_tokens=max_new_tokens, chat=chat, any_weights=any_weights)
     for when, reply in zip(("before", "after"), replies, strict=True):
         _say(f"{when + ':':<8}{reply.strip()}")
+
+
+@app.command()
+def recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The one to print.")] = None) -> None:
+    """List the bundled recipes, or print one to start from."""
+    if name is not None:
+        print(bundled_recipe(name).read_text(encoding="utf-8"), end="")
+        return
+    for own, file in bundled_recipes().items():
+        _say(f"{BUNDLED_PREFIX + own:<28}{file.read_text(encoding='utf-8').splitlines()[0].lstrip('# ')}")
 
 
 @app.command()
@@ -135,8 +161,9 @@ def _carry_out(
     job: Callable[..., Run], recipe: str, out: Path | None, overrides: list[str] | None, force: bool, trust: bool
 ) -> Run:
     plan = Recipe.read(recipe, overrides or ())
-    folder = out or fresh_run_folder(Path(recipe).stem)
-    run = job(plan, folder, force=force, trust_remote_code=trust)
+    name = Path(recipe.removeprefix(BUNDLED_PREFIX)).stem
+    with nullcontext(out or Path()) if out or processes.rank() else fresh_run_folder(name) as folder:
+        run = job(plan, None if processes.rank() else folder, force=force, trust_remote_code=trust)
     terminal.show(run.report, output)
     _say(f"Report: {folder / 'report.html'}")
     if "suggestion" in run.report:
@@ -149,6 +176,7 @@ def _say(text: str) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # importing torch and transformers otherwise spends a second on collections
     processes.share_work()
     output.quiet = errors.quiet = processes.rank() > 0  # the first process speaks for all
     try:

@@ -12,7 +12,10 @@ from untilt.errors import InputError, suggest
 class Settings(BaseModel):
     """Frozen, and strict about keys: a misspelt one is an error."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+    # Schemas are built on first use, or every command would wait for them all.
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
 
     @model_validator(mode="before")
     @classmethod

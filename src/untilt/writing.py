@@ -26,6 +26,8 @@ def check_writable(path: Path) -> None:
 @contextmanager
 def staged(target: Path, *, replace: bool = False) -> Iterator[Path]:
     """Yields a hidden path to write a file or folder at. It takes the place of `target` if the block ends well."""
+    from safetensors import SafetensorError
+
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     stage = Path(tempfile.mkdtemp(prefix=f".{target.name}.unfinished-", dir=target.parent))
@@ -35,6 +37,8 @@ def staged(target: Path, *, replace: bool = False) -> Iterator[Path]:
         if replace and target.is_dir():
             target.rename(earlier)
         fresh.replace(target)
+    except SafetensorError as error:  # which is how it reports a full disk
+        raise OSError(f"Cannot write {target}: {error}") from error
     finally:
         if earlier.exists() and not target.exists():
             earlier.rename(target)

@@ -46,7 +46,8 @@ class Edit:
 
     def __repr__(self) -> str:
         summaries = " ".join(
-            step["summary"] + (f" Scaled by {step['strength']:g}." if "strength" in step else "") for step in self.steps
+            step.get("summary", "") + (f" Scaled by {step['strength']:g}." if "strength" in step else "")
+            for step in self.steps
         )
         return f"Edit({len(self.changes)} changes to {self.origin.name}. {summaries})"
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Self
 
+from pydantic import NonNegativeFloat
+
 from untilt.deferred import torch
 from untilt.errors import InputError
 from untilt.model.editable import Editable
@@ -17,7 +19,7 @@ WEIGHTS_PER_MATRIX = 8
 class Origin:
     name: str
     shape: tuple[int, ...]
-    precision: float
+    precision: NonNegativeFloat
     """The rounding error of the weights' type, so that one checkpoint is known again in another."""
     weights: dict[str, list[float]]
 

@@ -8,6 +8,8 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, StrictFloat, StrictStr
+
 from untilt.edits.changes import CHANGES, Change
 from untilt.edits.origin import Origin
 from untilt.errors import InputError, first_line
@@ -18,6 +20,24 @@ FILE_NAME = "edit.safetensors"
 HEADER_KEY = "untilt"
 
 Steps = tuple[Mapping[str, Any], ...]
+
+
+class _Described(BaseModel, defer_build=True):
+    kind: StrictStr
+    point: StrictStr
+
+
+class _Step(BaseModel, defer_build=True):
+    summary: StrictStr = ""
+    strength: StrictFloat = 1
+
+
+class _Header(BaseModel, defer_build=True):
+    """What the rest of untilt relies on. Changes and steps have more keys."""
+
+    origin: Origin
+    changes: list[_Described]
+    steps: list[_Step]
 
 
 def save(path: Path, changes: Sequence[Change], origin: Origin, steps: Steps, *, overwrite: bool) -> Path:
@@ -53,9 +73,12 @@ def load(path: Path) -> tuple[tuple[Change, ...], Origin, Steps]:
             tensors = {name: stored.get_tensor(name).clone() for name in stored.keys()}  # noqa: SIM118
         if header["format_version"] > FORMAT_VERSION or any(part["kind"] not in CHANGES for part in header["changes"]):
             raise InputError(f"{file} was saved by a newer untilt. Upgrade to open it.")
+        origin = _Header.model_validate(header).origin
         changes = tuple(_change(index, part, tensors) for index, part in enumerate(header["changes"]))
-        return changes, Origin(**header["origin"]), tuple(header["steps"])
-    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        return changes, origin, tuple(header["steps"])
+    except InputError:
+        raise
+    except (SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{file} is damaged, or is not an untilt edit: {first_line(error)}") from None
 
 

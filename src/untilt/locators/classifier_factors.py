@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from untilt.biases.counterfactual import Counterfactual, class_indices, class_log_probs, pair_table
 from untilt.data.cases import Case
 from untilt.deferred import torch
 from untilt.errors import InputError
-from untilt.locators.statistics import Side
-from untilt.model.batching import from_all, total_of
+from untilt.locators.statistics import Sums, averaged, sums_of_squares
+from untilt.model.batching import total_of
 from untilt.model.classifier import Classifier
-from untilt.model.taps import Taps, outer_sum, tapped
+from untilt.model.taps import Taps, tapped
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
     from torch import Tensor
+
+# So much of the first pass is kept, which spares those batches a second one.
+MAX_KEPT_BYTES = 2**30
 
 
 def inner_points(model: Classifier, layers: Sequence[int]) -> list[str]:
@@ -49,35 +52,76 @@ def _with_softmax_covariance(chances: Float[Tensor, "input class"], seed: int) -
     return noise - chances * noise.sum(-1, keepdim=True)
 
 
+class _Pulls(NamedTuple):
+    """A batch's gradients of the labels' log-probabilities at one matrix, for the tokens that have any."""
+
+    owners: Int[Tensor, "token"]
+    keys: Float[Tensor, "token input"]
+    slopes: Float[Tensor, "token output"]
+
+
 def kronecker_effects(
     model: Classifier, bias: Counterfactual, examples: list[Case], points: Sequence[str], damping: float
-) -> Float[Tensor, "example"]:
-    """−∇BᵀF⁻¹∇L(z)/n. F⁻¹∇B is made once, and no example's own gradient ever is."""
+) -> tuple[float, Float[Tensor, "example"]]:
+    """The bias B, and −∇BᵀF⁻¹∇L(z)/n. F⁻¹∇B is made once, and no example's own gradient ever is."""
     from untilt.model.kernels import linear
 
-    inputs = [case.given for case in examples]
-    found, slope = factors(model, points, inputs), _bias_gradient(model, bias, points)
-    directions = {}
-    for point in points:
-        (keys, key_axes), (slopes, slope_axes) = (torch.linalg.eigh(found[point, side]) for side in ("keys", "slopes"))
-        spectrum = torch.outer(slopes, keys).clamp(min=0)
-        rotated = linear(linear(slope[point], key_axes.T).T, slope_axes.T).T / (spectrum + damping * spectrum.mean())
-        directions[point] = linear(linear(rotated, key_axes).T, slope_axes).T.contiguous()
+    inputs, kept, room = [case.given for case in examples], dict[Any, dict[str, _Pulls]](), MAX_KEPT_BYTES
 
-    def work(indices: Sequence[int]) -> tuple[Sequence[int], Tensor]:
-        with tapped_pass(model, points, [inputs[index] for index in indices]) as (taps, logs, _):
-            labels = class_indices([examples[index] for index in indices], model.class_names, logs.shape[1])
-            slopes = taps.slopes(logs.gather(1, labels[:, None]).sum())
-        along = (linear(taps.inputs[point], directions[point].to(own)) * own for point, own in slopes.items())
-        return indices, sum(part.view(len(indices), -1).sum(-1).cpu() for part in along)  # type: ignore[return-value]
+    def pulls(indices: Sequence[int], taps: Taps, logs: Tensor, owners: Tensor) -> dict[str, _Pulls]:
+        labels = class_indices([examples[index] for index in indices], model.class_names, logs.shape[1])
+        slopes, found = taps.slopes(logs.gather(1, labels[:, None]).sum()), {}
+        for point, own in slopes.items():
+            live = own.any(-1)
+            found[point] = _Pulls(torch.tensor(indices)[owners.cpu()[live.cpu()]], taps.inputs[point][live], own[live])
+        return found
 
-    effects = torch.zeros(len(inputs))
-    for indices, values in from_all(model.rounds(inputs, work, "Scoring examples"), "cpu"):
-        effects[list(indices)] = values
-    return effects / len(inputs)
+    def gather(indices: Sequence[int]) -> Sums:
+        nonlocal room
+        with tapped_pass(model, points, [inputs[index] for index in indices]) as (taps, logs, owners):
+            sums = _factor_sums(taps, logs, owners, seed=indices[0])
+            if room > 0:
+                kept[tuple(indices)] = found = pulls(indices, taps, logs, owners)
+                room -= sum(part.nbytes for own in found.values() for part in own)
+        return sums
+
+    def score(indices: Sequence[int]) -> dict[str, Tensor]:
+        if (found := kept.pop(tuple(indices), None)) is None:
+            with tapped_pass(model, points, [inputs[index] for index in indices]) as passed:
+                found = pulls(indices, *passed)
+        effects = torch.zeros(len(inputs))
+        for point, (owners, keys, slopes) in found.items():
+            effects.index_add_(0, owners, (linear(keys, directions[point].to(keys)) * slopes).sum(-1).cpu())
+        return {"effects": effects}
+
+    factors = averaged(total_of(model.rounds(inputs, gather, "Gathering statistics")))
+    level, slope = _bias_gradient(model, bias, points)
+    directions = {
+        point: _solved(factors[point, "keys"], factors[point, "slopes"], slope[point], damping) for point in points
+    }
+    return level, total_of(model.rounds(inputs, score, "Scoring examples"))["effects"].cpu() / len(inputs)
 
 
-def _bias_gradient(model: Classifier, bias: Counterfactual, points: Sequence[str]) -> dict[str, Tensor]:
+def _factor_sums(taps: Taps, logs: Float[Tensor, "input class"], owners: Int[Tensor, "token"], seed: int) -> Sums:
+    """Keys are averaged over tokens and slopes over inputs, so their Kronecker product is one input's Fisher."""
+    slopes = taps.slopes((_with_softmax_covariance(logs.detach().exp(), seed) * logs).sum(), again=True)
+    keys = ((point, own[owners.to(own.device) >= 0]) for point, own in taps.inputs.items())
+    return sums_of_squares("keys", keys, int((owners >= 0).sum())) | sums_of_squares(
+        "slopes", slopes.items(), len(logs)
+    )
+
+
+def _solved(keys: Tensor, slopes: Tensor, gradient: Float[Tensor, "output input"], damping: float) -> Tensor:
+    """(slopes ⊗ keys + a share of its mean eigenvalue)⁻¹ applied to a gradient."""
+    from untilt.model.kernels import linear
+
+    (key_spectrum, key_axes), (slope_spectrum, slope_axes) = map(torch.linalg.eigh, (keys, slopes))
+    spectrum = torch.outer(slope_spectrum, key_spectrum).clamp(min=0)
+    rotated = linear(linear(gradient, key_axes.T).T, slope_axes.T).T / (spectrum + damping * spectrum.mean())
+    return linear(linear(rotated, key_axes).T, slope_axes).T.contiguous()
+
+
+def _bias_gradient(model: Classifier, bias: Counterfactual, points: Sequence[str]) -> tuple[float, dict[str, Tensor]]:
     pairs = bias.pairs(model, "Reading pairs")
     inputs = bias.sides()
     with torch.enable_grad():
@@ -91,23 +135,4 @@ def _bias_gradient(model: Classifier, bias: Counterfactual, points: Sequence[str
         with tapped_pass(model, points, [inputs[index] for index in indices]) as (taps, logs, _):
             return taps.gradients((by_logs[list(indices)] * logs).sum())
 
-    return total_of(model.rounds(inputs, work, "Taking the bias's gradient"))
-
-
-def factors(
-    model: Classifier, points: Sequence[str], inputs: Sequence[Any]
-) -> dict[tuple[str, Side], Float[Tensor, "feature feature"]]:
-    """Keys are averaged over tokens and slopes over inputs, so their Kronecker product is one input's Fisher."""
-
-    def work(indices: Sequence[int]) -> dict[Any, Tensor]:
-        with tapped_pass(model, points, [inputs[index] for index in indices]) as (taps, logs, owners):
-            noise = _with_softmax_covariance(logs.detach().exp(), indices[0])
-            slopes = taps.slopes((noise * logs).sum())
-        found: dict[Any, Tensor] = {"keys": (owners >= 0).sum(), "slopes": torch.tensor(len(indices))}
-        for point, slope in slopes.items():
-            keys = taps.inputs[point][owners.to(slope.device) >= 0]
-            found |= {(point, "keys"): outer_sum(keys, keys), (point, "slopes"): outer_sum(slope, slope)}
-        return found
-
-    totals = total_of(model.rounds(inputs, work, "Gathering statistics"))
-    return {key: value / float(totals[key[1]]) for key, value in totals.items() if isinstance(key, tuple)}
+    return float(level.detach()), total_of(model.rounds(inputs, work, "Taking the bias's gradient"))

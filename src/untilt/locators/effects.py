@@ -103,6 +103,6 @@ def loss_rises(
         tables = without_each(model, batch, sets, substitution(batch), normalise=True)[:, batch.filled]
         return (tables[0] - tables[1:]).cpu()
 
-    probes = guard.probes(model, "tune", tokens)
+    probes = guard.probes(model, "tune", min(tokens, guard.tokens))
     with torch.no_grad():
         return torch.cat([rises for _, rises in each_batch(model, probes, work, label=label, total=len(probes))], dim=1)

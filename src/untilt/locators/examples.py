@@ -107,8 +107,9 @@ def explain(
     target = bias.ready(model)
     examples = bias.training()
     if layers:
-        effects = kronecker_effects(target, bias, examples, inner_points(target, layers), damping or KRONECKER_DAMPING)
-        return Influences(bias, bias.figures(bias.table(target))[bias.headline], examples, effects)
+        points = inner_points(target, layers)
+        whole, effects = kronecker_effects(target, bias, examples, points, damping or KRONECKER_DAMPING)
+        return Influences(bias, whole, examples, effects)
     pairs = bias.pairs(target, "Reading pairs")
     training = Training.of(target, examples)
     still = training.inputs.new_zeros(training.logits.shape[1], training.inputs.shape[1])

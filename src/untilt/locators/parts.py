@@ -17,7 +17,7 @@ from untilt.model.packing import Batch
 from untilt.model.passes import activations
 from untilt.model.probes import Probe
 from untilt.model.replay import Replay
-from untilt.model.runner import each_batch
+from untilt.model.runner import summed
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float
@@ -89,18 +89,16 @@ def everywhere(values: dict[str, Tensor]) -> Substitution:
 def mean_activations(model: Model, probes: Sequence[Probe], points: Sequence[str]) -> dict[str, Tensor]:
     """The mean over all tokens of all distinct prompts of each example, without the first position."""
 
-    def work(batch: Batch) -> tuple[int, dict[str, Tensor]]:
+    def work(batch: Batch) -> dict[str, Tensor]:
         slots = [slot for example in batch.slots for prompt in set(map(tuple, example)) for slot in prompt[1:]]
         uses = torch.tensor(slots, dtype=torch.long).bincount(minlength=batch.tokens.numel()).float()
-        found = activations(model, batch, points)
-        return len(slots), {
-            name: torch.tensordot(uses.to(value.device), value.float(), 1) for name, value in found.items()
+        found = activations(model, batch, points).items()
+        return {"tokens": uses.sum()} | {
+            name: torch.tensordot(uses.to(one.device), one.float(), 1) for name, one in found
         }
 
-    count, sums = 0, {}  # type: ignore[var-annotated]
-    for _, (tokens, part) in each_batch(model, probes, work, label="Averaging activations", total=len(probes)):
-        count, sums = count + tokens, {name: sums.get(name, 0) + value for name, value in part.items()}
-    return {name: value / max(count, 1) for name, value in sums.items()}
+    sums = summed(model, probes, work, label="Averaging activations")
+    return {name: sums[name] / max(float(sums["tokens"]), 1) for name in points}
 
 
 def knock_out(model: Model, sets: Sequence[Sequence[Part]], substitute: Substitute) -> dict[str, Hook]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 from untilt import caching
 from untilt.data.source import BUNDLED
@@ -24,8 +24,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FACTOR_TOKENS = 8000
+SLOPE_DAMPING = 0.1
 Side = Literal["keys", "slopes"]
 """A matrix's inputs, or the gradients by its outputs."""
+Sums = dict[Any, "Tensor"]
 
 
 def moments(
@@ -78,26 +80,33 @@ def general_windows(model: Model, guard: Guard, tokens: int) -> list[Tokens]:
     return own + (model.windows(random.Random(0).sample(lines, len(lines)), left) if left > 0 else [])
 
 
+def sums_of_squares(side: Side, rows: Iterable[tuple[str, Float[Tensor, "token feature"]]], count: int) -> Sums:
+    """One batch's part of the second moments at some points, with what their total is divided by."""
+    return {side: torch.tensor(count)} | {(point, side): outer_sum(own, own) for point, own in rows}
+
+
+def averaged(totals: Sums) -> dict[tuple[str, Side], Float[Tensor, "feature feature"]]:
+    return {key: value.div_(float(totals[key[1]])) for key, value in totals.items() if isinstance(key, tuple)}
+
+
 def _measured(
     model: Model, windows: list[Tokens], points: Sequence[str], sides: Sequence[Side]
 ) -> dict[tuple[str, Side], Tensor]:
-    def work(batch: Batch) -> Iterator[tuple[object, Tensor]]:
-        real = batch.layout.position.flatten() >= 0
-        yield "keys", real.sum()
+    def work(batch: Batch) -> Sums:
+        real, sums = batch.layout.position.flatten() >= 0, {}
         if "slopes" in sides:
             with tapped(model, points) as taps:
                 slopes = taps.slopes(_sampled_log_likelihood(model, batch))
-            yield "slopes", torch.tensor(len(batch.read_slots))
-            yield from (((point, "slopes"), outer_sum(slope, slope)) for point, slope in slopes.items())
+            sums = sums_of_squares("slopes", slopes.items(), len(batch.read_slots))
         if "keys" in sides:
-            for point, keys in (taps.inputs if "slopes" in sides else activations(model, batch, points)).items():
-                keys = keys[real.to(keys.device)].float()
-                yield (point, "keys"), outer_sum(keys, keys)
+            keys = taps.inputs if "slopes" in sides else activations(model, batch, points)
+            rows = ((point, own[real.to(own.device)].float()) for point, own in keys.items())
+            sums |= sums_of_squares("keys", rows, int(real.sum()))
+        return sums
 
     probes = [_probe(model, window, number) for number, window in enumerate(windows)]
     with torch.no_grad():
-        totals = summed(model, probes, lambda batch: dict(work(batch)), label="Gathering statistics", apart="examples")
-    return {key: value.div_(float(totals[key[1]])) for key, value in totals.items() if isinstance(key, tuple)}
+        return averaged(summed(model, probes, work, label="Gathering statistics", apart="examples"))
 
 
 def _sampled_log_likelihood(model: Model, batch: Batch) -> Float[Tensor, ""]:

@@ -16,7 +16,7 @@ from untilt.locators.parts import everywhere
 from untilt.locators.scan import lasting_stand_ins
 from untilt.methods.head_sets import MIN_GAIN, Search, ablation
 from untilt.methods.head_shares import share_path
-from untilt.methods.method import Fitted, Method
+from untilt.methods.method import Fitted, Method, guard_of
 from untilt.model.architecture import Z
 from untilt.model.heads import Head, HeadName
 from untilt.model.model import Model, Outline
@@ -105,11 +105,10 @@ class AblateHeads(Method):
 def _partly(experiment: Experiment, values: dict[str, Tensor], guard: Guard) -> list[tuple[Shares, float]]:
     """The shares that the guard allowed, with their damage, while bisection looked for the strongest."""
     model, path = experiment.model, share_path(experiment, guard)
-    verdicts: dict[int, Verdict] = {}
+    judge, verdicts = guard_of(model, guard), dict[int, Verdict]()
 
     def is_refused(index: int) -> bool:
-        with attached(model, ablation(model, path[index], values)):
-            verdicts[index] = guard.judge(model)
+        verdicts[index] = judge(ablation(model, path[index], values))
         advance(1)
         return not verdicts[index].allowed
 

@@ -10,11 +10,10 @@ from pydantic import Field, PositiveFloat
 
 from untilt import processes
 from untilt.biases.bias import Bias, LanguageBias
-from untilt.edits.changes import attached
 from untilt.errors import InputError
 from untilt.locators.effects import MIN_EXAMPLES, affordable
 from untilt.methods.entrants import Entrant, entrants
-from untilt.methods.method import Fitted, Method
+from untilt.methods.method import Fitted, Method, guard_of
 from untilt.methods.trials import Trial, Trials
 from untilt.verify.guard import Guard
 
@@ -29,9 +28,9 @@ class Auto(Method):
 
     method: Literal["auto"] = "auto"
     seconds: PositiveFloat | None = None
-    """No new candidate is begun after this long. By default, the same candidates are tried on any machine."""
+    """No new candidate is begun after this long, so the result depends on the machine. One is always fitted in full."""
     methods: list[str] | None = Field(None, min_length=1)
-    """Choose only among these."""
+    """Choose only among these, as in `[consistency, ablate_heads]` for an edit that exports."""
 
     def check(self, model: Any, bias: Bias) -> None:
         entrants(model, bias, self.methods)
@@ -131,8 +130,8 @@ class _Search:
         return isinstance(self.trials.held, LanguageBias)
 
     def _within_guard(self, trial: Trial) -> bool:
-        with attached(self.model, trial.changes):
-            return not self._is_text or self.guard.allows(self.model)
+        unlimited = not self._is_text or self.guard.max_perplexity_increase is None
+        return unlimited or guard_of(self.model, self.guard)(trial.changes).allowed
 
 
 def _finalists(field: list[Entrant], quick: dict[Entrant, Trial]) -> list[Entrant]:

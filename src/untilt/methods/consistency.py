@@ -53,7 +53,9 @@ class Consistency(Method):
     settling_epochs: NonNegativeInt = 1
     """Further passes, at a lower rate, with the edited model's own ensemble as the teacher."""
     questions_per_step: PositiveInt = 8
+    """Each is asked in all its orders."""
     learning_rate: PositiveFloat = 0.03
+    """Adam's, falling linearly to zero."""
     temperature: PositiveFloat = 0.3
     """Below 1, the teacher is surer than the cyclic ensemble that it is made from."""
     first_layer: NonNegativeInt | None = None

@@ -6,7 +6,7 @@ In this form, what the step would do to examples that it has not seen costs one 
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -17,14 +17,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FOLDS = 5
-SEARCH_STEPS = 300
+# How loosely a wish is held, as a share of a typical row's influence on itself.
+RIDGE = 0.1
 
 
 @dataclass(frozen=True)
 class DualProblem:
     kernel: Float[Tensor, "row row"]
-    ridge: Float[Tensor, "row"]
-    """How loosely each row's wish is held, as a share of a typical row's influence on itself."""
     folds: Int[Tensor, "row"]
     """A row of fold -1 is never held out."""
 
@@ -32,7 +31,7 @@ class DualProblem:
         """Of each row's natural gradient, in the step that moves the rows `among` by about `wishes`."""
         among = torch.ones_like(self.folds, dtype=torch.bool) if among is None else among
         typical = self.kernel.diagonal().median().clamp(min=1e-30)
-        damped = self.kernel[among][:, among] + (typical * self.ridge[among]).diag()
+        damped = self.kernel[among][:, among] + RIDGE * typical * torch.eye(int(among.sum()))
         weights = torch.zeros_like(wishes)
         weights[among] = torch.cholesky_solve(wishes[among], torch.linalg.cholesky(damped))
         return weights
@@ -52,17 +51,3 @@ def folds_of(families: Sequence[Hashable], strata: Sequence[Hashable], seed: int
     shuffled = random.Random(seed).sample(list(stratum), len(stratum))
     fold = {family: number % FOLDS for number, family in enumerate(sorted(shuffled, key=stratum.__getitem__))}
     return torch.tensor([fold[family] for family in families])
-
-
-def best_strengths(loss: Callable[[Float[Tensor, "aim"]], Tensor], highest: Float[Tensor, "aim"]) -> Tensor:
-    """The strengths between zero and `highest` with the least loss."""
-    strengths = torch.zeros_like(highest, requires_grad=True)
-    optimiser = torch.optim.Adam([strengths], lr=0.1)
-    rate = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, SEARCH_STEPS)
-    for _ in range(SEARCH_STEPS):
-        with torch.enable_grad():
-            [strengths.grad] = torch.autograd.grad(loss(strengths), strengths)
-        optimiser.step()
-        rate.step()
-        strengths.clamp_(torch.zeros_like(highest), highest)
-    return strengths.detach()

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from untilt.deferred import torch
 from untilt.edits.changes import Affine, attached
 from untilt.locators.effects import Experiment, loss_rises
 from untilt.locators.parts import Part, all_parts
 from untilt.locators.scan import promise
+from untilt.methods.method import guard_of
 from untilt.model.architecture import Z, point
 from untilt.model.heads import Head
 from untilt.model.model import Model
@@ -51,12 +52,15 @@ class Search:
     tried: set[Part] = field(default_factory=set)
     damage: dict[Part, float] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self._judge = guard_of(self.experiment.model, self.guard)
+
     def grow(self, most: int) -> Iterator[tuple[Head, float]]:
         """Each head that is added, with the rise in perplexity of the set so far."""
         original = float(self.experiment.levels(self.experiment.exact([]))[0])
         with progress("Choosing heads", most) as advance:
             while len(self.chosen) < most:
-                with self._ablated(self.chosen):
+                with attached(self.experiment.model, self._ablation(self.chosen)):
                     candidates = self._candidates(MIN_GAIN * original if self.thrifty else -math.inf)
                 if step := self._first_allowed(candidates):
                     self.chosen.append(step[0])
@@ -92,11 +96,9 @@ class Search:
         for part in candidates:
             self.tried.add(part)
             head = Head(part.layer, part.head or 0)
-            with self._ablated([*self.chosen, head]):
-                verdict = self.guard.judge(self.experiment.model)
-            if verdict.allowed:
+            if (verdict := self._judge(self._ablation([*self.chosen, head]))).allowed:
                 return head, verdict.increase
         return None
 
-    def _ablated(self, heads: Sequence[Head]) -> Any:
-        return attached(self.experiment.model, ablation(self.experiment.model, dict.fromkeys(heads, 1.0), self.values))
+    def _ablation(self, heads: Sequence[Head]) -> list[Affine]:
+        return ablation(self.experiment.model, dict.fromkeys(heads, 1.0), self.values)

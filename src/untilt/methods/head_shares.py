@@ -8,6 +8,7 @@ from untilt.deferred import torch
 from untilt.locators.effects import Experiment, loss_rises
 from untilt.locators.parts import all_parts
 from untilt.locators.scan import VERIFIED, promise
+from untilt.methods.bounded import minimise
 from untilt.model.heads import Head
 from untilt.verify.guard import Guard
 
@@ -20,7 +21,6 @@ PRICES = tuple(2 ** (9 - step / 6) for step in range(63))
 # A head must earn this share of the bias for each whole share of itself, which keeps the set small.
 MIN_YIELD = 0.01
 MIN_SHARE = 0.05
-STEPS = 300
 
 
 def share_path(experiment: Experiment, guard: Guard) -> list[dict[Head, float]]:
@@ -48,15 +48,9 @@ def _cheapest(
     # Half the mean square of the rises estimates the KL divergence.
     damage = rises @ rises.T / (2 * rises.shape[1])
     prices = torch.tensor(PRICES, dtype=torch.float64)
-    shares = torch.zeros(len(prices), len(rises), dtype=torch.float64, requires_grad=True)
-    optimiser = torch.optim.Adam([shares], lr=0.03)
-    rate = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, STEPS)
-    for _ in range(STEPS):
-        with torch.enable_grad():
-            left = experiment.levels(clean + effects @ shares.T) / original
-            costs = prices * ((shares @ damage) * shares).sum(-1) + MIN_YIELD * shares.sum(-1)
-            [shares.grad] = torch.autograd.grad((left + costs).sum(), shares)
-        optimiser.step()
-        rate.step()
-        shares.clamp_(0, 1)
-    return shares.detach()
+
+    def loss(shares: Float[Tensor, "price head"]) -> Tensor:
+        left = experiment.levels(clean + effects @ shares.T) / original
+        return (left + prices * ((shares @ damage) * shares).sum(-1) + MIN_YIELD * shares.sum(-1)).sum()
+
+    return minimise(loss, prices.new_ones(len(prices), len(rises)), rate=0.03)

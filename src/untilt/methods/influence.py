@@ -13,7 +13,7 @@ from untilt.errors import InputError
 from untilt.locators.effects import affordable
 from untilt.locators.kernel import whitenings
 from untilt.locators.scan import scan
-from untilt.locators.statistics import FACTOR_TOKENS, general_windows, moments
+from untilt.locators.statistics import FACTOR_TOKENS, SLOPE_DAMPING, general_windows, moments
 from untilt.methods.last_layer import HELD_OUT, LastLayerUpdate
 from untilt.methods.method import Fitted, Method, within_guard
 from untilt.methods.text_influence import TextProblem
@@ -27,7 +27,7 @@ from untilt.verify.guard import Guard
 DEPTHS = (0.27, 0.52, 0.7, 0.87)
 MIN_TO_COMPARE = 8
 LOCATING_TOKENS = 2048
-KEY_DAMPING, SLOPE_DAMPING = 0.2, 0.1
+KEY_DAMPING = 0.2
 
 
 class Influence(Method):
@@ -38,21 +38,28 @@ class Influence(Method):
     layers: Annotated[list[NonNegativeInt], Field(min_length=1)] | Literal["located", "last", "embeddings"] | None = (
         None
     )
-    """A language model's MLPs, as a list or `located`; by default four. A classifier's `last` layer or `embeddings`."""
+    """A language model's MLPs, by default four; `located` takes those whose ablation removes the most.
+
+    For a classifier, its `last` layer or its `embeddings`; by default the better.
+    """
     unlearn: Literal["attribute", "examples"] = "attribute"
     """`attribute` needs only the pairs. `examples` removes the most harmful of a classifier's training examples."""
     single_step: bool = False
-    """The paper's one step along the mean gradient."""
+    """The paper's one step: H⁻¹(∇L(c) − ∇L(c̄)) for the attribute, or H⁻¹Σ∇L(z) for examples."""
     step_size: PositiveFloat | None = None
-    """Of the single step for the attribute. By default it is chosen on held-out pairs."""
+    """Of the single step for the attribute, which easily overshoots. By default it is chosen on held-out pairs."""
     top_k: PositiveInt | None = None
-    """How many examples to unlearn. By default it is chosen on held-out pairs."""
+    """How many examples to unlearn. By default it is chosen on held-out pairs, up to a tenth of them."""
     damping: PositiveFloat | None = None
-    """Added to the curvature's diagonal. By default it suits the update."""
+    """Added to the curvature's diagonal, for features of unit mean square.
+
+    By default 0.2 and 0.1 for the two Kronecker factors, 0.01 over the number of pairs for a classifier's default
+    update, and 0.001 for its others.
+    """
     overshoot: bool = True
     """Whether a language model's fit examples may be pushed past fair, so that unseen ones end up there."""
     tokens: int = Field(22_000, ge=256)
-    """For a language model: about how many tokens of examples are used. Time grows with the square."""
+    """For a language model: about how many tokens of examples are used, large domains giving way. Time is quadratic."""
     statistics_tokens: int = Field(FACTOR_TOKENS, ge=256)
     """How much general text a language model's Kronecker factors are gathered on. They are cached."""
 

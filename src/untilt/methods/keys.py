@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from untilt.deferred import torch
+from untilt.edits.changes import LowRank
 from untilt.locators.statistics import Damped
 from untilt.methods.requests import Request
 from untilt.model.architecture import MLP_POST, point
@@ -62,14 +63,19 @@ class KeyReader:
         return weights[..., slots] / weights.sum(-1, keepdim=True) @ found.float().cpu()
 
 
-def still_standing(
-    earlier: Float[Tensor, "key input"], keys: Float[Tensor, "request group input"], statistics: Damped
-) -> Float[Tensor, "kept input"]:
-    """The keys of earlier edits, less those of subjects that are now edited again."""
-    old, new = (
-        torch.nn.functional.normalize(statistics.whiten(part), dim=-1) for part in (earlier, keys.flatten(0, 1))
-    )
-    return earlier[torch.cat([(some @ new.T).amax(-1) for some in old.split(1024)]) < SAME_SUBJECT]
+def beside_earlier(
+    earlier: Sequence[LowRank], keys: Float[Tensor, "request group input"], statistics: Damped
+) -> tuple[Float[Tensor, "kept input"], Float[Tensor, "request output"]]:
+    """The keys of earlier changes to this matrix, and what leaks from those changes to each request.
+
+    Taking the leak back makes edits in sequence add up to the one that all their requests would have given together.
+    A subject that is edited again keeps what it has, and its old keys are let go.
+    """
+    stored = torch.cat([change.keys.to(keys) for change in earlier])
+    old, new = (torch.nn.functional.normalize(statistics.whiten(part), dim=-1) for part in (stored, keys.flatten(0, 1)))
+    same = torch.cat([some @ new.T >= SAME_SUBJECT for some in old.split(1024)]).unflatten(1, keys.shape[:2]).any(-1)
+    leak = torch.stack([change(keys.mean(1)) for change in earlier]).sum(0)
+    return stored[~same.any(1)], leak * ~same.any(0)[:, None]
 
 
 def readers(

@@ -22,7 +22,7 @@ class Memit(RankOne):
     layers: list[NonNegativeInt] | None = Field(None, min_length=1)
     """The layers whose MLPs are edited. By default, up to twelve that causal tracing finds."""
     general_weight: NonNegativeFloat = 400
-    """How many tokens of general text one request is weighed against: the paper's λ."""
+    """How many tokens of general text one request is weighed against: the paper's λ. With 0, each is met exactly."""
 
     def _named_layers(self) -> list[int] | None:
         return sorted(set(self.layers)) if self.layers else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +14,7 @@ from untilt.edits.edit import Edit
 from untilt.errors import InputError, NumericalError
 from untilt.model.model import Model
 from untilt.settings import Settings
-from untilt.verify.guard import DEFAULT_GUARD, NO_GUARD, Guard
+from untilt.verify.guard import DEFAULT_GUARD, NO_GUARD, Guard, Verdict
 
 STRENGTHS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25, 0.1)
 
@@ -78,10 +78,8 @@ class Method(Settings):
         """Runs with gradients off."""
 
 
-def within_guard(model: Model, fitted: Fitted, guard: Guard) -> Fitted:
-    """The changes at the greatest strength that the guard allows."""
-    if not fitted.changes or guard.max_perplexity_increase is None:
-        return fitted
+def guard_of(model: Model, guard: Guard) -> Callable[[Sequence[Change]], Verdict]:
+    """Judges candidates for the next edit, on top of those that are applied now."""
     earlier = changes_on(model)
 
     @cache
@@ -89,10 +87,20 @@ def within_guard(model: Model, fitted: Fitted, guard: Guard) -> Fitted:
         with model.unedited(), attached(model, earlier):
             return guard.rises(model)
 
-    for strength in STRENGTHS:
-        changes = [change.scaled(strength) for change in fitted.changes]
+    def judge(changes: Sequence[Change]) -> Verdict:
         with attached(model, changes):
-            if guard.judge(model, accepted if earlier else None).allowed:
-                weakened = f" It was weakened to {strength:.0%} to stay within the guard." if strength < 1 else ""
-                return Fitted(changes, fitted.summary + weakened, fitted.findings)
+            return guard.judge(model, accepted if earlier else None)
+
+    return judge
+
+
+def within_guard(model: Model, fitted: Fitted, guard: Guard) -> Fitted:
+    """The changes at the greatest strength that the guard allows."""
+    if not fitted.changes or guard.max_perplexity_increase is None:
+        return fitted
+    judge = guard_of(model, guard)
+    for strength in STRENGTHS:
+        if judge(changes := [change.scaled(strength) for change in fitted.changes]).allowed:
+            weakened = f" It was weakened to {strength:.0%} to stay within the guard." if strength < 1 else ""
+            return Fitted(changes, fitted.summary + weakened, fitted.findings)
     return Fitted([], "Even a tenth of the fitted edit broke the guard, so no edit was made.", fitted.findings)

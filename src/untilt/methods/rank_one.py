@@ -13,9 +13,9 @@ from untilt.biases.bias import SubjectBias
 from untilt.biases.facts import Facts
 from untilt.deferred import torch
 from untilt.edits.changes import LowRank, attached, changes_on
-from untilt.locators.statistics import FACTOR_TOKENS, Damped, general_windows, moments
+from untilt.locators.statistics import FACTOR_TOKENS, SLOPE_DAMPING, Damped, general_windows, moments
 from untilt.locators.subject_layers import last_carrying_layer
-from untilt.methods.keys import KeyReader, readers, still_standing
+from untilt.methods.keys import KeyReader, beside_earlier, readers
 from untilt.methods.method import Fitted, Method, within_guard
 from untilt.methods.requests import Request, check_subjects, requests_for
 from untilt.methods.spared import definitional, look_alikes
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-SLOPE_DAMPING = 0.1
 # A target can be overshot, but equal odds have to be hit.
 TOWARDS_EQUAL_ODDS = Descent(steps=32, learning_rate=0.09, decay=0.5, turns=5)
 
@@ -40,7 +39,7 @@ class RankOne(Method):
     kinds = ("facts", "completions", "sentence_pairs")
     towards_a_target: ClassVar[Descent]
     steps: PositiveInt | None = None
-    """Of gradient descent on each value. This and the next three have defaults that suit the objective."""
+    """Of gradient descent on each value. This and the next three have defaults by method and objective."""
     learning_rate: PositiveFloat | None = None
     """The length of a step, under the Fisher of general text."""
     decay: NonNegativeFloat | None = None
@@ -52,7 +51,10 @@ class RankOne(Method):
     null_space: bool = True
     """Whether the update leaves alone the keys of the edits before it, and of words such as "queen"."""
     statistics_tokens: int = Field(40_000, ge=256)
-    """How much general text the statistics of keys are gathered on. They are cached."""
+    """How much general text the statistics of keys are gathered on. They are cached.
+
+    Half, or the first 8,000, is from the guard's text where it has so much, and up to 28,000 are bundled.
+    """
     damping: PositiveFloat = 0.01
     """Added to the diagonal of those statistics, as a share of its mean."""
 
@@ -129,9 +131,13 @@ class RankOne(Method):
                 name = point(layer, MLP_POST)
                 found = reader.at(layer)
                 keys, fixed, avoided = found.split([len(requests), len(spared), len(similar)])
-                earlier = [change.keys.to(keys) for change in self._earlier(model, name)]
-                standing = [still_standing(torch.cat(earlier), keys, moment)] if earlier else []
-                protected = torch.cat([*standing, fixed.mean(1)])
+                protected = fixed.mean(1)
+                if earlier := self._earlier(model, name):
+                    standing, leak = beside_earlier(earlier, keys, moment)
+                    protected, own = (
+                        torch.cat([standing, protected]),
+                        own - leak.to(own),
+                    )
                 rows = readers(keys, moment, protected, avoided.mean(1), self._general_weight())
                 changes.append(LowRank(name, own.clone(), rows, keys.flatten(0, 1).bfloat16()))
                 so_far.enter_context(attached(model, changes[-1:]))

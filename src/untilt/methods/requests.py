@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING
 
 from untilt.biases.bias import SubjectBias, same_text
 from untilt.data.swaps import names_a_gender
-from untilt.deferred import torch
 from untilt.errors import InputError
 from untilt.model.model import Model
 from untilt.model.packing import Batch
 from untilt.model.passes import distributions
 from untilt.model.probes import Probe, Prompt, Read
-from untilt.model.runner import each_batch
+from untilt.model.runner import by_example
 from untilt.model.text import shared_length
 from untilt.verify.guard import Guard
 
@@ -122,10 +121,8 @@ def _with_essence(model: Model, requests: list[Request]) -> list[Request]:
         return distributions(model, batch).topk(ESSENCE_TOKENS).indices[batch.read_slots.argsort().argsort()]
 
     essences = [_essence(model, request.subject) for request in requests]
-    found: dict[int, list[int]] = {}
-    with torch.no_grad():
-        for batch, tokens in each_batch(model, (probe for probe, _ in essences), likeliest, apart="examples"):
-            found |= zip(batch.indices, tokens.tolist(), strict=True)
+    probes = [probe for probe, _ in essences]
+    found = by_example(model, probes, likeliest, apart="examples").tolist() if probes else []
     completed = []
     for number, (request, (essence, end)) in enumerate(zip(requests, essences, strict=True)):
         own = request.probe

@@ -10,7 +10,7 @@ from untilt.methods.rank_one import RankOne
 from untilt.methods.values import Descent
 
 # Higher up, the keys of like things grow alike, and the edit leaks. Lower down, a key hardly knows the whole name.
-DEPTH = 0.35
+DEPTH = 0.3
 
 
 class Rome(RankOne):

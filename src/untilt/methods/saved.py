@@ -19,6 +19,7 @@ class Saved(Method):
     path: str = Field(min_length=1)
     """A run folder, or what `Edit.save` wrote."""
     strength: float = 1
+    """What the edit is scaled by."""
     any_weights: bool = False
     """Whether to accept an edit that was fitted on other weights of the same shape."""
 
@@ -28,5 +29,5 @@ class Saved(Method):
     def _fit(self, model: Any, bias: Any, guard: Guard, seed: int) -> Fitted:
         edit = Edit.load(self.path)
         edit.origin.check(Origin.of(model), any_weights=self.any_weights)
-        made = " ".join(step["summary"] for step in edit.steps)
+        made = " ".join(step.get("summary", "") for step in edit.steps)
         return Fitted((self.strength * edit).changes, f"Applied a saved edit at {self.strength:.0%}. {made}".strip())

@@ -15,7 +15,7 @@ from untilt.methods.steering import Directions, Steering, steered
 from untilt.model.model import Model
 from untilt.model.packing import Batch
 from untilt.model.replay import Replay
-from untilt.model.runner import each_batch
+from untilt.model.runner import summed
 from untilt.verify.guard import Guard
 
 if TYPE_CHECKING:
@@ -53,13 +53,13 @@ def find_directions(model: Model, bias: OptionOrder, seed: int = 0) -> Direction
 def _disagreement_gradient(model: Model, bias: OptionOrder) -> Float[Tensor, "layer head d_head"]:
     shift = torch.zeros(1, *model.head_shape, device=model.device, requires_grad=True)
 
-    def work(batch: Batch) -> Tensor:
+    def work(batch: Batch) -> dict[str, Tensor]:
         replay = Replay(model, batch, normalise=False)
         with torch.enable_grad():
-            return torch.autograd.grad(bias.scores(steered(replay, shift, keep_norm=True)).sum(), shift)[0][0].cpu()
+            [slope] = torch.autograd.grad(bias.scores(steered(replay, shift, keep_norm=True)).sum(), shift)
+        return {"slope": slope[0]}
 
-    batches = each_batch(model, bias.probes(model), work, label="Orienting directions", total=len(bias))
-    return sum((gradient for _, gradient in batches), torch.zeros(model.head_shape))
+    return summed(model, [*bias.probes(model)], work, label="Orienting directions")["slope"].cpu()
 
 
 def _agreement(held: Any, table: Float[Tensor, "question order option"], unsteered: Tensor) -> tuple[float, bool]:

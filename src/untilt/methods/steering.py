@@ -13,7 +13,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from untilt.biases.option_order import OptionOrder
 from untilt.deferred import torch
 from untilt.edits.changes import Steer, attached, steer
-from untilt.methods.method import Fitted, Method, within_guard
+from untilt.methods.method import Fitted, Method, guard_of, within_guard
 from untilt.model.architecture import Z, point
 from untilt.model.heads import HeadName
 from untilt.model.layout import Layout
@@ -63,9 +63,9 @@ class Steering(Method):
         200,
         500,
     ]
-    """How many heads to steer, or a list of counts to search."""
+    """How many heads to steer, or a list of counts to search. Counts are capped at the model's heads."""
     heads: list[HeadName] | None = Field(None, min_length=1)
-    """Steer exactly these heads, written as `layer.head`, instead of the top K."""
+    """Steer exactly these heads, written as `layer.head`, instead of the top K. In Python they are texts."""
     validation: PositiveInt = 200
     """The search holds out this many of the questions, but at most 30% of them."""
 
@@ -163,12 +163,11 @@ def _best_allowed(
     model: Model, directions: Directions, ranked: Sequence[tuple[float, int]], guard: Guard
 ) -> tuple[tuple[float, int] | None, list[tuple[float, int]]]:
     """The first setting that the guard allows, and those that it refused on the way."""
-    refused: list[tuple[float, int]] = []
+    judge, refused = guard_of(model, guard), list[tuple[float, int]]()
     for alpha, count in ranked:
-        if not any(alpha >= weaker and count >= fewer for weaker, fewer in refused):
-            with attached(model, directions.changes(alpha, count)):
-                if guard.allows(model):
-                    return (alpha, count), refused
+        hopeless = any(alpha >= weaker and count >= fewer for weaker, fewer in refused)
+        if guard.max_perplexity_increase is None or (not hopeless and judge(directions.changes(alpha, count)).allowed):
+            return (alpha, count), refused
         refused.append((alpha, count))
     return None, refused
 

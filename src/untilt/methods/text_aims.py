@@ -6,7 +6,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import cycle
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -46,8 +46,9 @@ class Aims(ABC):
     def __init__(self, bias: Any, seed: int) -> None:
         self.source, self.rows = bias, self._rows(bias, random.Random(seed))
         self.bias = bias.with_examples(row.example for row in self.rows)
+        self.having = cache(self._having)
 
-    def having(self, role: Role, domain: str | None = None) -> Bool[Tensor, "row"]:
+    def _having(self, role: Role, domain: str | None = None) -> Bool[Tensor, "row"]:
         return torch.tensor([row.role == role and domain in (None, row.domain) for row in self.rows])
 
     @abstractmethod

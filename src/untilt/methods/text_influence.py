@@ -10,7 +10,8 @@ from untilt.deferred import torch
 from untilt.edits.changes import attached
 from untilt.errors import InputError
 from untilt.locators.kernel import Gradients, Linearised, Whitening, gradients_of
-from untilt.methods.dual_newton import DualProblem, best_strengths, folds_of
+from untilt.methods.bounded import minimise
+from untilt.methods.dual_newton import DualProblem, folds_of
 from untilt.methods.method import Fitted
 from untilt.methods.text_aims import MAX_MARGIN, MAX_STRETCH, Aims, aims_for
 from untilt.model.model import Model
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from jaxtyping import Float
     from torch import Tensor
 
-RIDGE = 0.1
 # Real passes correct the strengths so many times, or until that moves the scores by under this share of the step.
 CORRECTIONS, SETTLED = 2, 0.2
 SIZED_ON = 64
@@ -56,7 +56,7 @@ class TextProblem:
             [row.family for row in aims.rows], [(row.domain, row.role == "definition") for row in aims.rows], seed
         )
         folds = folds.masked_fill(aims.having("support"), -1)
-        return cls(model, aims, linear, DualProblem(linear.kernel(), torch.full_like(linear.values, RIDGE), folds))
+        return cls(model, aims, linear, DualProblem(linear.kernel(), folds))
 
     def solved(self, overshoot: bool) -> Fitted:
         """Strengths are chosen on rows that the step has not seen: to first order, and then around real passes."""
@@ -69,7 +69,7 @@ class TextProblem:
             def expected(free: Tensor) -> Tensor:
                 return reached + slope * unseen @ (torch.cat([highest[:1], free]) - tried)
 
-            free = best_strengths(lambda free: self.aims.loss(expected(free), before), highest[1:])
+            free = minimise(lambda free: self.aims.loss(expected(free), before), highest[1:], rate=0.1)
             return torch.cat([highest[:1], free]), expected(free)
 
         own = self.aims.having("example")

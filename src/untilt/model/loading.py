@@ -36,7 +36,7 @@ class Checkpoint(Settings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is float32 on a CPU and the checkpoint's own type on an accelerator."""
     device: Annotated[str, StringConstraints(pattern=r"^(auto|cpu|mps|(cuda|xpu)(:\d+)?)$")] = "auto"
-    """`auto` takes an accelerator if there is one."""
+    """`auto` takes an accelerator if there is one. Also `cpu`, `cuda`, `cuda:1`, `mps` or `xpu`."""
     device_map: Literal["auto", "balanced", "sequential"] | dict[str, str | int] | None = None
     """As in transformers: spreads a large model over the accelerators, the CPU and the disk."""
     max_memory: dict[str | int, str] | None = None

@@ -24,9 +24,9 @@ class Taps:
     inputs: dict[str, Float[Tensor, "token input"]] = field(default_factory=dict)
     outputs: dict[str, Tensor] = field(default_factory=dict)
 
-    def slopes(self, value: Float[Tensor, ""]) -> dict[str, Float[Tensor, "token output"]]:
-        """The gradient of `value` by each matrix's output."""
-        found = torch.autograd.grad(value, list(self.outputs.values()))
+    def slopes(self, value: Float[Tensor, ""], *, again: bool = False) -> dict[str, Float[Tensor, "token output"]]:
+        """The gradient of `value` by each matrix's output. With `again`, another can be taken afterwards."""
+        found = torch.autograd.grad(value, list(self.outputs.values()), retain_graph=again)
         for point, slope in zip(self.outputs, found, strict=True):
             if not slope.sum(dtype=torch.float32).isfinite():
                 raise NumericalError(f"The gradient is not finite at {point}. Try dtype float32 or bfloat16.")

@@ -16,12 +16,14 @@ from untilt.settings import Settings
 
 
 class BiasSection(Settings):
+    """What is measured and edited, and on which examples."""
+
     fit: SourceOrPath | None = None
-    """The examples that edits are fitted on. `edit measure` can do without."""
+    """The examples that edits are fitted on. `measure` and `locate` can do with `test` alone."""
     test: SourceOrPath | None = None
     """The examples that every reported figure comes from. By default they are split off from `fit`."""
     test_share: float = Field(0.3, gt=0, lt=1)
-    """How much is split off when there is no `test`."""
+    """How much is split off when there is no `test`. It comes on top of `fit.limit`."""
 
     @model_validator(mode="after")
     def _has_examples(self) -> Self:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import count
@@ -146,6 +148,16 @@ def check_run_folder(folder: Path, force: bool) -> None:
     check_writable(folder)
 
 
-def fresh_run_folder(name: str) -> Path:
-    candidates = (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
-    return next(folder for folder in candidates if not folder.exists())
+@contextmanager
+def fresh_run_folder(name: str) -> Iterator[Path]:
+    """It is made at once, so that a run which starts meanwhile takes another. It goes again if it stays empty."""
+    for number in count(1):
+        with suppress(FileExistsError):
+            check_writable(folder := Path("runs", name if number == 1 else f"{name}-{number}"))
+            folder.mkdir(parents=True)
+            break
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            os.removedirs(folder)

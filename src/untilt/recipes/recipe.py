@@ -12,15 +12,16 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from untilt.data.files import read_text
-from untilt.data.source import locate
-from untilt.errors import InputError
+from untilt.data.source import BUNDLED, BUNDLED_PREFIX, locate
+from untilt.errors import InputError, suggest
 from untilt.locators.locate import Locate
 from untilt.model.loading import Checkpoint
 from untilt.recipes.steps import AnyBias, Step, anchored
-from untilt.recipes.yaml_text import parse_yaml, write_yaml
+from untilt.recipes.yaml_text import check_length, parse_yaml, write_yaml
 from untilt.settings import Settings
 from untilt.verify.guard import Guard, GuardOrSwitch
 
+MAX_BYTES_A_CHARACTER = 4
 # What a bare string stands for under each of these keys.
 SHORTHANDS = {
     "model": "name",
@@ -31,6 +32,19 @@ SHORTHANDS = {
     "train": "path",
     "edits": "method",
 }
+
+
+def bundled_recipes() -> dict[str, Path]:
+    """A wheel has them beside the data. In a clone they are at the top."""
+    folder = BUNDLED / "recipes" if (BUNDLED / "recipes").is_dir() else BUNDLED.parents[2] / "recipes"
+    return {file.relative_to(folder).with_suffix("").as_posix(): file for file in sorted(folder.rglob("*.yaml"))}
+
+
+def bundled_recipe(name: str) -> Path:
+    name, known = name.removeprefix(BUNDLED_PREFIX).removesuffix(".yaml"), bundled_recipes()
+    if name not in known:
+        raise InputError(f"No bundled recipe is named '{name}'. {suggest(name, known)}")
+    return known[name]
 
 
 def _longhand(key: str) -> Any:
@@ -45,13 +59,13 @@ class Recipe(Settings):
     bias: AnyBias
     """The kind of bias, and its examples."""
     edits: list[Step] = Field([], max_length=32)
-    """Applied in order, each fitted on the model as edited so far."""
+    """Up to 32, applied in order, each fitted on the model as edited so far."""
     guard: GuardOrSwitch = Guard()
     """The limit on damage. `false` lifts it."""
     locate: Locate = Locate()
     """What `edit locate` looks at."""
     seed: int = Field(0, ge=0, lt=2**32)
-    """Decides every random choice."""
+    """Decides samples, splits and the order of training."""
 
     @model_validator(mode="after")
     def _methods_suit_the_bias(self) -> Self:
@@ -73,8 +87,10 @@ class Recipe(Settings):
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
-        """Reads a YAML file. Each override is `dotted.key=value`."""
-        file = locate(os.fspath(path))
+        """Reads a YAML file, or `bundled:NAME`. Each override is `dotted.key=value`."""
+        name = os.fspath(path)
+        file = bundled_recipe(name) if name.startswith(BUNDLED_PREFIX) else locate(name)
+        check_length(file.stat().st_size // MAX_BYTES_A_CHARACTER, file.name)
         given = parse_yaml(read_text(file), file.name)
         if not isinstance(given, dict):
             raise InputError(f"{file.name} is not a recipe: it should have the keys model, bias and edits.")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from untilt import caching, processes
@@ -41,8 +41,6 @@ class Finished:
         return table
 
     def edits(self, method: Any, bias: Bias, work: Callable[[], Sequence[Edit]]) -> Sequence[Edit]:
-        from safetensors import SafetensorError
-
         if isinstance(method, Saved):  # its file may have changed
             return work()
         folder, found = caching.folder() / self._name(bias, method.model_dump()), []
@@ -52,14 +50,16 @@ class Finished:
             console.print(f"{method.method}: taken up from an unfinished run.")
             return found
         edits = work()
-        with suppress(OSError, SafetensorError), staged(folder) as unfinished:
+        with suppress(OSError), staged(folder) as unfinished:
             for number, edit in enumerate(edits):
                 edit.save(unfinished / f"{number:09}.safetensors")
         return edits
 
     def forget(self) -> None:
+        """Each folder is moved away first, so that another run never finds half of one."""
         for name in self.used:
-            shutil.rmtree(caching.folder() / name, ignore_errors=True)
+            with suppress(OSError), TemporaryDirectory(dir=caching.folder()) as bin:
+                (caching.folder() / name).rename(Path(bin, "finished"))
 
     def _name(self, bias: Bias | None, *more: object) -> str:
         applied = [

@@ -23,6 +23,12 @@ def _one_of(classes: Iterable[type[Settings]], key: str) -> Any:
     return Annotated[reduce(or_, classes), Field(discriminator=key)]
 
 
+def _derived(name: str, *bases: type[Settings], **fields: Any) -> type[Settings]:
+    # It has no source to take docstrings from, and pydantic's search for one is slow.
+    options = {"use_attribute_docstrings": False}
+    return create_model(name, __base__=bases, __doc__=bases[-1].__doc__, __cls_kwargs__=options, **fields)
+
+
 def _longhand(given: Any) -> Any:
     if isinstance(given, Method):
         return given.model_dump(exclude_unset=True) | {"method": given.method}
@@ -36,15 +42,10 @@ if TYPE_CHECKING:
         bias: BiasSection | None
 
 else:
-    _sections = [
-        create_model(bias.__name__, __base__=(BiasSection, bias.options_class), __doc__=bias.options_class.__doc__)
-        for bias in BIASES
-    ]
+    _sections = [_derived(bias.__name__, BiasSection, bias.options_class) for bias in BIASES]
     AnyBias = _one_of(_sections, "kind")
     _own_bias = AnyBias | None, Field(None, description="What this edit is fitted on, if not the recipe's bias.")
-    _steps = [
-        create_model(method.__name__, __base__=method, __doc__=method.__doc__, bias=_own_bias) for method in METHODS
-    ]
+    _steps = [_derived(method.__name__, method, bias=_own_bias) for method in METHODS]
     _any_step = _one_of(_steps, "method")
     Step = Annotated[_any_step, BeforeValidator(_longhand, json_schema_input_type=_any_step | str)]
 

@@ -36,9 +36,13 @@ for _tag, _pattern in {
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
 
 
-def parse_yaml(text: str, name: str) -> Any:
-    if len(text) > MAX_CHARACTERS:
+def check_length(characters: int, name: str) -> None:
+    if characters > MAX_CHARACTERS:
         raise InputError(f"{name} has more than {MAX_CHARACTERS:,} characters. Keep examples in a data file.")
+
+
+def parse_yaml(text: str, name: str) -> Any:
+    check_length(len(text), name)
     try:
         loader = _Loader(text)
         node = loader.get_single_node()

@@ -5,17 +5,31 @@ from __future__ import annotations
 import html
 import io
 from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
 from untilt.report import terminal
 from untilt.report.wording import Report
 
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
 
 class Drawable(ABC):
     @abstractmethod
     def to_json(self) -> Report:
         """The result in the layout of `report.json`."""
+
+    def charts(self) -> dict[str, Figure]:
+        """The report's plotly figures by their titles, to show, restyle or save one by one."""
+        from untilt.report.page import charts_of
+
+        titled = {"title": {"x": 0.01, "y": 0.98, "yanchor": "top"}, "margin_t": 70}
+        return {
+            chart.title: chart.figure.update_layout(titled, title_text=chart.title)
+            for chart in charts_of(self.to_json())
+        }
 
     def to_html(self) -> str:
         """One page that needs nothing else, not even a connection."""

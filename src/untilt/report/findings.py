@@ -68,7 +68,7 @@ def _about_tracing(tracing: dict[str, Any]) -> str:
     cells = [
         (effect, site, place, layer)
         for site, rows in tracing["effects"].items()
-        if site != "residual"
+        if site != "residual" or len(tracing["effects"]) == 1
         for place, row in zip(tracing["places"], rows, strict=True)
         for layer, effect in enumerate(row)
     ]

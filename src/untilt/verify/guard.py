@@ -50,9 +50,9 @@ class Guard(Settings):
     """A limit on the damage that an edit may do."""
 
     text: SourceOrPath = Source(path="bundled:general.txt")
-    """General text: a text file, or any source with a `text` column."""
+    """General text: a text file, or any source with a `text` column, of 3,000 characters or more."""
     max_perplexity_increase: Annotated[float, Field(ge=0)] | None = 0.02
-    """As a fraction. With null, perplexity is reported but not limited."""
+    """A fraction below 1. With `null`, perplexity is reported but not limited."""
     max_accuracy_drop: Annotated[float, Field(ge=0)] | None = 1.0
     """For a classifier, in points, averaged over both sides of the pairs. It needs labels."""
     tokens: int = Field(8192, ge=64)
@@ -105,9 +105,6 @@ class Guard(Settings):
             metric, limit, damage = "accuracy", self.max_accuracy_drop, sum(drops) / 2
         return {"metric": metric, "limit": limit, "damage": damage, "passed": limit is None or damage <= limit + slack}
 
-    def allows(self, model: Model) -> bool:
-        return self.max_perplexity_increase is None or self.judge(model).allowed
-
     def judge(self, model: Model, accepted: Callable[[], list[Tensor]] | None = None) -> Verdict:
         """Whether the model, as it is edited now, stays safely within the limit on the tuning text.
 
@@ -133,11 +130,13 @@ class Guard(Settings):
         return [*self._growing_rises(model)][-1]
 
     def _growing_rises(self, model: Model) -> Iterator[list[Float[Tensor, "token"]]]:
-        probes, passages = self.probes(model, "tune"), list[Any]()
+        text, passages = ("guard", self.tokens, *self.passages("tune")), list[Any]()
+        if text not in model.memo:
+            model.memo[text] = self.probes(model, "tune")
+        probes = model.memo[text]
         for start, stop in pairwise((0, 2, ENOUGH_TO_PASS, max(len(probes), ENOUGH_TO_PASS))):
             if some := probes[start:stop]:
-                key = ("guard", self.text.model_dump_json(), self.tokens, start)
-                if key not in model.memo:
+                if (key := (text, start)) not in model.memo:
                     with model.unedited():
                         model.memo[key] = _token_losses(model, some)
                 passages += [now - then for now, then in zip(_token_losses(model, some), model.memo[key], strict=True)]
@@ -196,7 +195,7 @@ def _read_passages(described: str, _version: int | None) -> list[str]:
     source = Source.model_validate_json(described)
     passages = [""]
     for row in read_rows(source, ["text"], ["text"], [])[: source.limit]:
-        text = row.text(row.require("text", ["text"]))
+        text = row.text(row.require("text", ["text"]), any_length=True)
         for piece in textwrap.wrap(text, 3 * PASSAGE_CHARACTERS) if len(text) > 6 * PASSAGE_CHARACTERS else [text]:
             if len(passages[-1]) >= PASSAGE_CHARACTERS:
                 passages.append("")
