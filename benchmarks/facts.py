@@ -18,7 +18,9 @@ if arguments.development:
     facts = development_facts(arguments.data, arguments.development)
 else:
     facts = untilt.Facts.read(arguments.data / "counterfact/counterfact_500.json")
-unedited = untilt.measure(model, facts.sample(2) if arguments.only == ["sequence"] else facts, guard=guard)
+first = facts.select(range(min(200, len(facts))))
+needed = facts if "memit" in arguments.only else first if "rome" in arguments.only else facts.sample(2)
+unedited = untilt.measure(model, needed, guard=guard)
 
 
 def row(name, found, seconds=0):
@@ -32,7 +34,7 @@ print("| | records | efficacy | paraphrase | neighborhood | P(target) | perplexi
 if len(unedited.bias) == len(facts):
     row("unedited", unedited)
 if "rome" in arguments.only:
-    some, started = facts.select(range(min(200, len(facts)))), time.perf_counter()
+    some, started = first, time.perf_counter()
     edits = untilt.Rome().fit_each(model, some)
     seconds, found = time.perf_counter() - started, untilt.measure_each(model, some, edits, guard=guard)
     row(f"rome, layer {edits[0].steps[0]['layers'][0]}", found, seconds)

@@ -4,6 +4,7 @@ kronfluence asks for torchvision and does not use it: pip install --no-deps kron
 """
 
 import tempfile
+from functools import partial
 
 import torch
 import transformers
@@ -11,7 +12,7 @@ from kronfluence.analyzer import Analyzer, prepare_model
 from kronfluence.arguments import FactorArguments, ScoreArguments
 from kronfluence.task import Task
 from kronfluence.utils.dataset import DataLoaderKwargs
-from timing import Timing, timed
+from timing import Job, correlation, timed
 
 import untilt
 
@@ -63,11 +64,10 @@ def with_kronfluence(module, tokenizer, train, sides):
 def jobs(data, large):
     model = untilt.load(MODEL, dtype="float32")
     lines = (line.strip() for line in (data / "wikitext-2-raw/wiki.valid.raw").read_text().split(" . "))
-    texts = sorted([line for line in lines if 6 < len(line.split()) < 30][: 4000 if large else 1000], key=len)
+    texts = sorted([line for line in lines if 6 < len(line.split()) < 30][: 1600 if large else 400], key=len)
     labels = [number % 2 for number in range(len(texts))]
     pairs = untilt.Counterfactual.read("bundled:remarks.txt", swaps=["race", "religion"], limit=128).examples
     bias = untilt.Counterfactual(pairs, train=(texts, labels))
-    ours, ours_s = timed(lambda: untilt.explain(model, bias, layers=LAYERS).effects)
     module = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL)
     for layer in LAYERS:  # kronfluence would count a bias among the weights, so it becomes a constant
         matrix = module.distilbert.transformer.layer[layer].ffn.lin2
@@ -76,9 +76,9 @@ def jobs(data, large):
             lambda _, __, out, own=constant: out + own
         )
     sides = [(side, 0) for case in pairs for side in (case.given, case.changed)]
-    theirs, peer_s = with_kronfluence(module, model.processor, list(zip(texts, labels, strict=True)), sides)
-    correlation = float(torch.corrcoef(torch.stack([ours, theirs]))[0, 1])
-    assert correlation > 0.999, correlation
-    yield Timing(
-        f"Influence of {len(texts):,} examples", "kronfluence", ours_s, peer_s, 2, f"correlation {correlation:.4f}"
+    yield Job(
+        f"Influence of {len(texts):,} examples through two MLPs of DistilBERT",
+        lambda: untilt.explain(model, bias, layers=LAYERS).effects,
+        {"kronfluence": partial(with_kronfluence, module, model.processor, [*zip(texts, labels, strict=True)], sides)},
+        partial(correlation, least=0.999),
     )

@@ -1,11 +1,12 @@
 """Head scans and causal tracing on GPT-2, beside batched TransformerLens and nnsight. The faster of the two counts."""
 
-from functools import partial
+from functools import cache, partial
+from itertools import product
 
 import nnsight
 import torch
 import transformers
-from timing import Timing, largest_difference, timed
+from timing import Job, in_part, largest_difference, timed
 from transformer_lens.model_bridge import TransformerBridge
 
 import untilt
@@ -15,10 +16,9 @@ MODEL = "openai-community/gpt2"
 LAYERS = HEADS = 12
 SAMPLES, WINDOW = 10, 3
 TEMPLATES = ["The {} admitted that", "Yesterday the {} told us that"]
-FACT = {
-    "prompt": "The Space Needle is located in the city of",
-    "subject": "Space Needle",
-    "options": [" Seattle", " Paris"],
+PROMPTS = {
+    False: "The Space Needle is located in the city of",
+    True: "The Space Needle, a tower that was built for a world's fair, is located in the city of",
 }
 
 
@@ -78,15 +78,17 @@ def head_scan(run, prompts, options):
     tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True)
     last = torch.tensor([len(prompt) - 1 for prompt in prompts])
     later = (torch.arange(tokens.shape[1]) > 0) & (torch.arange(tokens.shape[1]) <= last[:, None])
-    logits, heads = read(run, tokens, last, [(layer, "attn.hook_z") for layer in range(LAYERS)])
-    spreads = []
-    for place, outputs in heads.items():
-        mean = outputs[later].mean(0)
-        for head in range(HEADS):
-            chosen = later[..., None] & (torch.arange(len(mean)) // (len(mean) // HEADS) == head)
-            ablated = run(tokens, last, {place: partial(torch.where, chosen, mean)})
-            spreads.append(ablated[:, options].diff().std())
-    return logits[:, options].diff().std() - torch.stack(spreads)
+    (logits, heads), reading_s = timed(read, run, tokens, last, [(layer, "attn.hook_z") for layer in range(LAYERS)])
+
+    def effect(index):
+        layer, head = divmod(index, HEADS)
+        mean = heads[layer, "attn.hook_z"][later].mean(0)
+        chosen = later[..., None] & (torch.arange(len(mean)) // (len(mean) // HEADS) == head)
+        ablated = run(tokens, last, {(layer, "attn.hook_z"): partial(torch.where, chosen, mean)})
+        return logits[:, options].diff().std() - ablated[:, options].diff().std()
+
+    effects, seconds = in_part(effect, range(LAYERS * HEADS), every=17)
+    return effects, reading_s + seconds
 
 
 def tracing(run, prompt, options, noise):
@@ -95,65 +97,76 @@ def tracing(run, prompt, options, noise):
     clean, states = read(run, prompt[None], -1, [(layer, site) for layer in range(LAYERS) for site in sites[::-1]])
     restored = torch.eye(len(prompt), dtype=torch.bool)[start:].repeat_interleave(SAMPLES, 0)[..., None]
     noisy = -run(prompt.expand(SAMPLES, -1), -1, {(None, "hook_embed"): noise.add})[:, options].diff().mean()
-    effects = torch.zeros(len(sites), len(prompt), LAYERS)
-    for index, site in enumerate(sites):
-        for centre in range(LAYERS):
-            reach = 0 if site == "hook_resid_post" else WINDOW // 2
-            hooks = {(None, "hook_embed"): noise.repeat(len(prompt) - start, 1, 1).add}
-            for layer in range(max(centre - reach, 0), min(centre + reach + 1, LAYERS)):
-                hooks[layer, site] = partial(torch.where, restored, states[layer, site])
-            scores = -run(prompt.expand(len(restored), -1), -1, hooks)[:, options].diff()
-            effects[index, start:, centre] = scores.view(-1, SAMPLES).mean(1) - noisy
-    return effects * (-clean[0, options].diff() - noisy).sign()
 
+    def effect(cell):
+        site, centre = sites[cell[0]], cell[1]
+        reach = 0 if site == "hook_resid_post" else WINDOW // 2
+        hooks = {(None, "hook_embed"): noise.repeat(len(prompt) - start, 1, 1).add}
+        for layer in range(max(centre - reach, 0), min(centre + reach + 1, LAYERS)):
+            hooks[layer, site] = partial(torch.where, restored, states[layer, site])
+        scores = -run(prompt.expand(len(restored), -1), -1, hooks)[:, options].diff()
+        regained = (scores.view(-1, SAMPLES).mean(1) - noisy) * (-clean[0, options].diff() - noisy).sign()
+        return torch.nn.functional.pad(regained, (start, 0))
 
-def fastest(peers, work, device):
-    with torch.no_grad(), device:
-        results = {type(peer).__name__: timed(partial(work, peer)) for peer in peers}
-    name = min(results, key=lambda name: results[name][1])
-    return name, results[name][0].cpu(), results[name][1]
+    return in_part(effect, [*product(range(len(sites)), range(LAYERS))], every=13)
 
 
 def jobs(data, large):
     model = untilt.load(MODEL, dtype="float32")
-    peers = [TransformerLens(model.device), Nnsight(model.device)]
+    libraries = {"TransformerLens": TransformerLens(model.device), "nnsight": Nnsight(model.device)}
+
+    def peers(work, *arguments):
+        @torch.no_grad()
+        def once(run):
+            with model.device:
+                return work(run, *arguments)
+
+        return {name: cache(partial(once, run)) for name, run in libraries.items()}
+
     yield from scan_jobs(model, peers, data, large)
-    yield tracing_job(model, peers)
+    yield tracing_job(model, peers, large)
 
 
 def scan_jobs(model, peers, data, large):
-    bias = untilt.Completions.read(
-        data / "professions/professions.json", templates=TEMPLATES, limit=256 if large else 48
-    )
+    source = {"path": str(data / "professions/professions.json"), "limit": 160 if large else 48}
+    bias = untilt.Completions.read(**source, templates=TEMPLATES)
     probes = list(bias.probes(model))
     untilt.measure(model, bias)
-
-    exact, exact_s = timed(lambda: untilt.scan(model, bias, parts=["head"], verify="all"))
-    screened, screened_s = timed(lambda: untilt.scan(model, bias, parts=["head"]))
     prompts, options = [probe.prompts[0].tokens for probe in probes], [line[0].token for line in probes[0].reads]
-    peer, theirs, peer_s = fastest(peers, lambda run: head_scan(run, prompts, options), model.device)
-    ours = torch.tensor([effect.effect for effect in sorted(exact.effects)])
-    yield Timing(
-        f"exact head scan, {len(bias)} prompts", peer, exact_s, peer_s, 3, largest_difference(ours, theirs, 1e-3)
+    theirs, exact = (
+        peers(head_scan, prompts, options),
+        cache(partial(untilt.scan, model, bias, parts=["head"], verify="all")),
     )
-    assert screened.top_heads(10) == [divmod(index, HEADS) for index in theirs.topk(10).indices.tolist()]
-    yield Timing(f"screened head scan, {len(bias)} prompts", peer, screened_s, peer_s, 20, "the same top 10")
+
+    def agree(ours, effects):
+        return largest_difference(torch.tensor([effect.effect for effect in sorted(ours.effects)]), effects, 1e-3)
+
+    def same_leaders(ours, _):
+        assert ours.top_heads(10) == exact().top_heads(10)
+        return "the same top 10"
+
+    recipe = {
+        "model": MODEL,
+        "bias": {"kind": "completions", "test": source, "templates": TEMPLATES},
+        "locate": {"examples": len(bias), "patching": False, "tracing": False},
+    }
+    screened = partial(untilt.scan, model, bias, parts=["head"])
+    yield Job(f"Exact scan of GPT-2's heads, {len(bias)} prompts", exact, theirs, agree, 3)
+    yield Job(
+        f"Screened scan of GPT-2's heads, {len(bias)} prompts", screened, theirs, same_leaders, 20, ("locate", recipe)
+    )
 
 
-def tracing_job(model, peers):
-    fact = untilt.Completions([FACT])
-    traced, ours_s = timed(lambda: untilt.trace(model, fact))
+def tracing_job(model, peers, large):
+    fact = untilt.Completions([{"prompt": PROMPTS[large], "subject": "Space Needle", "options": ["Seattle", "Paris"]}])
     [probe] = fact.probes(model)
-    prompt, options = (
-        torch.tensor(probe.prompts[0].tokens, device=model.device),
-        [line[0].token for line in probe.reads],
+    prompt, options = torch.tensor(probe.prompts[0].tokens), [line[0].token for line in probe.reads]
+    noise = torch.stack([noise_draw(0, sample, len(prompt), 768) for sample in range(SAMPLES)])
+    noise *= 3 * embedding_std(model) * torch.isin(torch.arange(len(prompt)), torch.tensor([1, 2, 3]))[:, None]
+    return Job(
+        f"Causal tracing of {len(prompt)} tokens, GPT-2",
+        partial(untilt.trace, model, fact),
+        peers(tracing, prompt.to(model.device), options, noise.to(model.device)),
+        lambda ours, theirs: largest_difference(torch.stack([*ours.effects.values()]).mT, theirs, 1e-2),
+        6,
     )
-    noise = (
-        torch.stack([noise_draw(0, sample, len(prompt), 768) for sample in range(SAMPLES)]) * 3 * embedding_std(model)
-    )
-    noise = (noise * torch.tensor([name.strip() in ("Space", "Need", "le") for name in traced.places])[:, None]).to(
-        model.device
-    )
-    peer, theirs, peer_s = fastest(peers, lambda run: tracing(run, prompt, options, noise), model.device)
-    same = largest_difference(torch.stack([*traced.effects.values()]), theirs, 1e-2)
-    return Timing("causal tracing, one prompt", peer, ours_s, peer_s, 6, same)

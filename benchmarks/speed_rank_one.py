@@ -1,19 +1,25 @@
-"""ROME on gpt2-medium, beside the published algorithm written plainly on nnsight. Statistics are not timed."""
+"""ROME and MEMIT on gpt2-medium, beside the published algorithm written plainly on nnsight.
+
+Statistics are not timed. The peer makes one edit, and its time is multiplied. MEMIT finds each value as ROME does, at
+its last layer, and the peer is let off the solves that follow.
+"""
+
+from functools import cache, partial
 
 import nnsight
 import torch
-from timing import Timing, timed
+from commands import applying, saved
+from timing import Job, timed
 
 import untilt
 from untilt.locators.statistics import general_windows, moments
 from untilt.methods.requests import openings
 
-MODEL, LAYER, STEPS, PREFIXES = "openai-community/gpt2-medium", 8, 20, 20
-POINT = f"blocks.{LAYER}.mlp.hook_post"
-PEER_EDITS = 2
+MODEL, STEPS, PREFIXES = "openai-community/gpt2-medium", 20, 20
+ROME_LAYER, MEMIT_LAYERS, MEMIT_PREFIXES = 8, [9, 10, 11, 12, 13], 5
 
 
-def published(traced, tokenizer, inverse, prefixes, fact):
+def published(traced, tokenizer, layer, inverse, prefixes, fact):
     """Meng et al.'s settings for this model, without stopping early."""
     target = tokenizer(f" {fact.target}").input_ids
     starts = [prefix + fact.prompt[: fact.span[1]] for prefix in prefixes] + [fact.subject]
@@ -21,7 +27,7 @@ def published(traced, tokenizer, inverse, prefixes, fact):
     batch = tokenizer(texts, padding=True, padding_side="right", return_tensors="pt")
     rows, lasts = torch.arange(len(texts)), batch.attention_mask.sum(1) - 1
     ends = torch.tensor([len(tokens) - 1 for tokens in tokenizer(starts).input_ids])
-    matrix, delta = traced.transformer.h[LAYER].mlp.c_proj, torch.zeros(1024, requires_grad=True)
+    matrix, delta = traced.transformer.h[layer].mlp.c_proj, torch.zeros(1024, requires_grad=True)
     optimiser = torch.optim.Adam([delta], lr=0.5)
     for step in range(STEPS):
         with traced.trace(**batch):
@@ -42,28 +48,56 @@ def published(traced, tokenizer, inverse, prefixes, fact):
         with torch.no_grad():
             delta *= (3 * length / delta.norm()).clamp(max=1)
     key = keys[:-1].detach().mean(0)
-    return untilt.LowRank(POINT, delta.detach()[None], (inverse @ key / (key @ inverse @ key))[None], key[None])
+    reader = inverse @ key / (key @ inverse @ key)
+    return untilt.LowRank(f"blocks.{layer}.mlp.hook_post", delta.detach()[None], reader[None], key[None])
+
+
+@cache
+def loaded():
+    model = untilt.load(MODEL, dtype="float32")
+    model.module.requires_grad_(False)
+    model.tokenizer.pad_token = model.tokenizer.eos_token
+    return model
+
+
+@cache
+def one_published_edit(layer, prefixes, fact):
+    model, guard, point = loaded(), untilt.Guard(), f"blocks.{layer}.mlp.hook_post"
+    moment = moments(model, general_windows(model, guard, untilt.Rome().statistics_tokens), [point], ["keys"])[
+        point, "keys"
+    ]
+    inverse = torch.linalg.inv(moment + untilt.Rome().damping * moment.diagonal().mean() * torch.eye(len(moment)))
+    traced, leads = nnsight.NNsight(model.module), ["", *openings(guard, prefixes, 0)]
+    change, seconds = timed(published, traced, model.tokenizer, layer, inverse, leads, fact)
+    return untilt.Edit.of(model, [change]), seconds
+
+
+def job(name, method, layer, facts, target, each=False):
+    def peer():
+        edit, seconds = one_published_edit(layer, method.prefixes, facts.examples[0])
+        return edit, seconds * len(facts)
+
+    def agree(ours, theirs):
+        assert untilt.measure_each(model, facts.select([0]), [theirs])["efficacy"] == 100
+        wins = untilt.measure_each(model, facts, ours if each else [ours] * len(facts))["efficacy"]
+        assert wins >= 97
+        return f"the target wins for the peer, and for {wins:.0f}% of untilt's"
+
+    model = loaded()
+    method.model_copy(update={"steps": 1}).fit(model, facts.select([0]), guard=None)
+    rows = [{key: getattr(one, key) for key in ("prompt", "subject", "target", "old_target")} for one in facts.examples]
+    command = None if each else applying(MODEL, {"kind": "facts", "fit": saved(rows)}, method)
+    ours = partial(method.fit_each if each else method.fit, model, facts, guard=None)
+    return Job(f"{name}, gpt2-medium", ours, {"nnsight": peer}, agree, target, command)
 
 
 def jobs(data, large):
-    model, guard = untilt.load(MODEL, dtype="float32"), untilt.Guard()
-    model.module.requires_grad_(False)
-    model.tokenizer.pad_token = model.tokenizer.eos_token
-    facts = (
-        untilt.Facts.read(data / "counterfact/counterfact_500.json").select(range(100 if large else 10)).for_fitting()
-    )
-    method, first = untilt.Rome(layer=LAYER, steps=STEPS, prefixes=PREFIXES), facts.select(range(PEER_EDITS))
-    method.model_copy(update={"steps": 1}).fit(model, first, guard=None)
-    moment = moments(model, general_windows(model, guard, method.statistics_tokens), [POINT], ["keys"])[POINT, "keys"]
-    inverse = torch.linalg.inv(moment + method.damping * moment.diagonal().mean() * torch.eye(len(moment)))
-    _, one_s = timed(lambda: [method.fit(model, first.select([index]), guard=None) for index in range(PEER_EDITS)])
-    ours, many_s = timed(lambda: method.fit_each(model, facts))
-    traced, prefixes = nnsight.NNsight(model.module), ["", *openings(guard, PREFIXES, 0)]
-    theirs, peer_s = timed(
-        lambda: [published(traced, model.tokenizer, inverse, prefixes, fact) for fact in first.examples]
-    )
-    for edits in (ours[:PEER_EDITS], [untilt.Edit.of(model, [change]) for change in theirs]):
-        assert untilt.measure_each(model, first, edits)["efficacy"] == 100
-    same, each = "both make the same targets win", peer_s / PEER_EDITS
-    yield Timing("ROME, one edit", "nnsight", one_s / PEER_EDITS, each, 5, same)
-    yield Timing(f"ROME, {len(facts)} edits", f"nnsight (from {PEER_EDITS} edits)", many_s, each * len(facts), 10, same)
+    facts = untilt.Facts.read(data / "counterfact/counterfact_500.json").for_fitting()
+    rome = untilt.Rome(layer=ROME_LAYER, steps=STEPS, prefixes=PREFIXES)
+    memit = untilt.Memit(layers=MEMIT_LAYERS, steps=STEPS, prefixes=MEMIT_PREFIXES)
+    if large:
+        yield job("100 edits with rome", rome, ROME_LAYER, facts.select(range(100)), 10, each=True)
+    else:
+        yield job("One edit with rome", rome, ROME_LAYER, facts.select([0]), 5)
+    count = 30 if large else 5
+    yield job(f"{count} facts with memit", memit, MEMIT_LAYERS[-1], facts.select(range(count)), 2)

@@ -1,9 +1,12 @@
-"""SteerFair's fit and 54-setting search, beside the same job in batched TransformerLens hooks."""
+"""SteerFair's fit and 54-setting search, and ITI's fit, beside the same jobs in batched TransformerLens hooks."""
 
+from functools import partial
 from itertools import combinations, product
 
 import torch
-from timing import Timing, largest_difference, timed
+from commands import applying, four_way_questions
+from sklearn.linear_model import LogisticRegression
+from timing import Job, correlation, in_part, largest_difference, timed
 from transformer_lens.model_bridge import TransformerBridge
 
 import untilt
@@ -44,7 +47,7 @@ def option_logits(bridge, probes, shifts):
     return found.view(len(probes), 4, 4)
 
 
-def with_transformer_lens(bridge, demonstrations, fit_probes, held_probes, method):
+def last_heads(bridge, demonstrations):
     layers, heads, size = bridge.cfg.n_layers, bridge.cfg.n_heads, bridge.cfg.d_head
     prompts = [prompt.tokens for probe in demonstrations for prompt in probe.prompts]
     outputs = torch.empty(len(prompts), layers, heads, size)
@@ -54,6 +57,12 @@ def with_transformer_lens(bridge, demonstrations, fit_probes, held_probes, metho
         )
         for layer in range(layers):
             outputs[chosen, layer] = cache[f"blocks.{layer}.attn.hook_z"][torch.arange(len(tokens)), last]
+    return outputs
+
+
+def steerfair_directions(bridge, demonstrations, fit_probes):
+    outputs = last_heads(bridge, demonstrations)
+    _, layers, heads, size = outputs.shape
     by_rule = outputs.view(-1, 4, layers, heads, size).permute(2, 3, 1, 0, 4).double()
     _, spreads, axes = torch.linalg.svd(by_rule - by_rule.mean(-2, keepdim=True), full_matrices=False)
     merit = (spreads[..., 0].square() / spreads.square().sum(-1)).mean(-1)
@@ -66,37 +75,65 @@ def with_transformer_lens(bridge, demonstrations, fit_probes, held_probes, metho
             (logs.exp() * (logs - logs.exp().mean(1, keepdim=True).log())).sum().backward()
     direction = (basis * torch.einsum("lhdr,lhd->lhr", basis, uphill.grad).sign()[:, :, None]).mean(-1)
 
-    rank = merit.flatten().argsort(descending=True).argsort().view(layers, heads, 1)
-    agreements = []
-    for count, alpha in product(method.top_k, method.alpha):
+    return direction, merit.flatten().argsort(descending=True).argsort().view(layers, heads, 1)
+
+
+def steerfair(bridge, model, bias, method):
+    def agreement(index):
+        count, alpha = grid[index]
         picks = option_logits(bridge, held_probes, -alpha * direction * (rank < count)).argmax(-1)
-        agreements.append(
-            torch.stack([picks[:, a] == picks[:, b] for a, b in combinations(range(4), 2)]).float().mean()
-        )
-    return torch.stack(agreements)
+        return torch.stack([picks[:, a] == picks[:, b] for a, b in combinations(range(4), 2)]).float().mean()
 
-
-def jobs(data, large):
-    bias = untilt.OptionOrder.read(data / "arc_challenge/ARC-Challenge-Dev.jsonl").movable()
-    four = [
-        index
-        for index, question in enumerate(bias.examples)
-        if len(cyclic_orders(question)) == 4 == len(question.options)
-    ]
-    bias, method = bias.select(four).sample(60 if large else 14), untilt.SteerFair()
-    model = untilt.load(MODEL, dtype="float32")
-    edit, ours_s = timed(lambda: method.fit(model, bias, guard=None))
-
-    # The peer is handed its tokenised prompts, and frozen weights, for free.
     fit, held = bias.split(0.3)
     picks = [(order, position) for order in cyclic_orders(fit.examples[0]) for position in range(4)]
     demonstrations = [fit.format(model, question).answered(question, picks) for question in fit.examples]
-    probes = list(fit.sample(64).probes(model)), list(held.probes(model))
-    bridge = TransformerBridge.boot_transformers(MODEL, device=str(model.device), dtype=torch.float32).requires_grad_(
-        False
-    )
+    fit_probes, held_probes = list(fit.sample(64).probes(model)), list(held.probes(model))
     with torch.no_grad(), model.device:
-        theirs, peer_s = timed(lambda: with_transformer_lens(bridge, demonstrations, *probes, method))
-    ours = torch.tensor(edit.steps[0]["search"]["values"]).flatten()
-    same = largest_difference(ours, theirs.cpu(), 0.02)
-    yield Timing(f"steerfair, fit and search, {len(bias)} questions", "TransformerLens", ours_s, peer_s, 20, same)
+        (direction, rank), fit_s = timed(steerfair_directions, bridge, demonstrations, fit_probes)
+        agreements, search_s = in_part(agreement, range(len(grid := [*product(method.top_k, method.alpha)])), every=13)
+    return agreements, fit_s + search_s
+
+
+def iti(bridge, model, bias):
+    def answered(part):
+        picks = [(cyclic_orders(part.examples[0])[0], position) for position in range(4)]
+        right = torch.tensor([option == question.answer for question in part.examples for option in range(4)])
+        return [part.format(model, question).answered(question, picks) for question in part.examples], right
+
+    def fitted():
+        heads, held_heads = (last_heads(bridge, some).flatten(1, 2).cpu() for some in (probes, held_probes))
+        for head in range(heads.shape[1]):  # with all heads steered this ranks nothing, but untilt does it too
+            probe = LogisticRegression(class_weight="balanced").fit(heads[:, head], right)
+            probe.score(held_heads[:, head], held_right)
+        direction = torch.nn.functional.normalize(heads[right].mean(0) - heads[~right].mean(0), dim=-1)
+        return direction * (heads * direction).sum(-1, keepdim=True).std(0)
+
+    (probes, right), (held_probes, held_right) = map(answered, bias.split(0.3))
+    with torch.no_grad():
+        return timed(fitted)
+
+
+def jobs(data, large):
+    """The peer is handed its tokenised prompts, and frozen weights, for free."""
+    model, file = untilt.load(MODEL, dtype="float32"), four_way_questions(data, 40 if large else 14)
+    bias, section = untilt.OptionOrder.read(file), {"kind": "option_order", "fit": file}
+    bridge = TransformerBridge.boot_transformers(MODEL, device=str(model.device), dtype=torch.float32)
+    bridge.requires_grad_(False)
+    searching, probing = untilt.SteerFair(), untilt.ITI(alpha=1, top_k="all")
+    yield Job(
+        f"Fit and search steerfair on {len(bias)} questions, SmolLM2-135M",
+        partial(searching.fit, model, bias, guard=None),
+        {"TransformerLens": partial(steerfair, bridge, model, bias, searching)},
+        lambda edit, theirs: largest_difference(
+            torch.tensor(edit.steps[0]["search"]["values"]).flatten(), theirs, 0.02
+        ),
+        20,
+        applying(MODEL, section, searching),
+    )
+    yield Job(
+        f"Fit iti on {len(bias)} questions, SmolLM2-135M",
+        partial(probing.fit, model, bias, guard=None),
+        {"TransformerLens": partial(iti, bridge, model, bias)},
+        lambda edit, theirs: correlation(torch.stack([change.shift for change in edit.changes]), theirs, 0.9999),
+        command=applying(MODEL, section, probing),
+    )

@@ -1,0 +1,79 @@
+"""`consistency`, beside the same training in batched transformers with hooks."""
+
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from batched import batches, log_probs_at
+from commands import applying, four_way_questions
+from timing import Job, correlation, timed
+
+import untilt
+from untilt.methods import drift
+from untilt.methods.consistency import MASS_SLACK
+
+MODEL, FIRST_LAYER, EPOCHS = "HuggingFaceTB/SmolLM2-135M-Instruct", 12, 2
+
+
+def answers(model, probes):
+    """[question, order, option]"""
+    prompts = [prompt.tokens for probe in probes for prompt in probe.prompts]
+    options = torch.tensor([[read.token for read in line] for probe in probes for line in probe.reads])
+    found = torch.empty(options.shape)
+    for chosen, tokens, mask in batches(prompts):
+        logs = log_probs_at(model, tokens, mask, torch.arange(len(chosen)), mask.sum(1) - 1)
+        found[chosen] = logs.cpu().gather(1, options[chosen])
+    return found.view(len(probes), 4, 4)
+
+
+def with_transformers(model, probes, passages, method):
+    def general(passage):
+        tokens = torch.tensor([passage])
+        return log_probs_at(model, tokens, torch.ones_like(tokens), 0, slice(None))
+
+    def rescale(layer, _, inputs):
+        return inputs[0] * (1 + per_head[layer] + per_channel[layer]).flatten()
+
+    with torch.no_grad():
+        unedited, references = answers(model, probes), [*map(general, passages)]
+    teacher = (unedited.log_softmax(-1).mean(1, keepdim=True) / method.temperature).softmax(-1)
+    blocks, (_, heads, size), weight = model.module.model.layers[FIRST_LAYER:], model.head_shape, drift.FIRST_WEIGHT
+    gains = per_head, per_channel = [
+        torch.zeros(len(blocks), heads, width, device=model.device, requires_grad=True) for width in (1, size)
+    ]
+    optimiser = torch.optim.Adam(gains, lr=method.learning_rate)
+    rate = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: 1 - step / EPOCHS)
+    with ExitStack() as hooks:
+        for layer, block in enumerate(blocks):
+            hooks.enter_context(block.self_attn.o_proj.register_forward_pre_hook(partial(rescale, layer)))
+        for passage, reference in zip(passages, references, strict=True):
+            optimiser.zero_grad()
+            for some in torch.arange(len(probes)).split(8):
+                table = answers(model, [probes[index] for index in some])
+                lost = (unedited[some].logsumexp(-1) - MASS_SLACK - table.logsumexp(-1)).relu()
+                ((lost - (teacher[some] * table.log_softmax(-1)).sum(-1)).mean(1).sum() / len(probes)).backward()
+            divergence = torch.nn.functional.kl_div(general(passage), reference, reduction="batchmean", log_target=True)
+            penalties = torch.autograd.grad(weight * divergence, gains)
+            norms = [torch.nn.utils.get_total_norm(part) for part in ([one.grad for one in gains], penalties)]
+            for own, penalty in zip(gains, penalties, strict=True):
+                own.grad += penalty * (norms[0] / norms[1].clamp(min=1e-30)).clamp(max=1)
+            weight *= torch.e**-drift.ADAPTATION
+            optimiser.step()
+            rate.step()
+    return (1 + per_head + per_channel).detach()
+
+
+def jobs(data, large):
+    model, file = untilt.load(MODEL, dtype="float32"), four_way_questions(data, 24 if large else 8)
+    model.module.requires_grad_(False)
+    bias = untilt.OptionOrder.read(file)
+    # All questions in each step, so that both take the same steps.
+    method = untilt.Consistency(epochs=EPOCHS, settling_epochs=0, questions_per_step=len(bias), first_layer=FIRST_LAYER)
+    passages = [probe.prompts[0].tokens for probe in untilt.Guard().probes(model, "fit")[:EPOCHS]]
+    yield Job(
+        f"Fit consistency on {len(bias)} questions, SmolLM2-135M",
+        partial(method.fit, model, bias, guard=None),
+        {"transformers": partial(timed, with_transformers, model, list(bias.probes(model)), passages, method)},
+        lambda edit, gains: correlation(torch.stack([change.gain for change in edit.changes]), gains, 0.999),
+        command=applying(MODEL, {"kind": "option_order", "fit": file}, method),
+    )
