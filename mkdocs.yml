@@ -3,22 +3,38 @@ site_description: Find where a model carries a bias, remove it with a small edit
 theme:
   name: material
   font: false
-  features: [content.code.copy]
+  features: [content.code.copy, navigation.sections, navigation.footer]
 nav:
-  - index.md
-  - Recipes and commands: recipes.md
-  - Data: data.md
-  - Kinds of bias: biases.md
-  - Locating a bias: locate.md
-  - Choosing a method: choosing.md
-  - Methods: methods.md
-  - Edits and export: edits.md
-  - Models: models.md
-  - Results: results.md
-  - Architecture: architecture.md
-  - Python API: api.md
+  - Overview: index.md
+  - Tutorials:
+      - tutorials/judge.md
+      - tutorials/heads.md
+      - tutorials/shortcut.md
+      - tutorials/fact.md
+      - tutorials/own-method.md
+  - Manual:
+      - recipes.md
+      - data.md
+      - biases.md
+      - locate.md
+      - choosing.md
+      - methods.md
+      - edits.md
+      - models.md
+  - Reference:
+      - reference/recipe.md
+      - reference/commands.md
+      - api.md
+  - About:
+      - results.md
+      - architecture.md
+hooks: [tools/site_hooks.py]
+validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}
 markdown_extensions:
+  - attr_list
+  - pymdownx.highlight
   - pymdownx.superfences
+  - toc: {permalink: true}
 plugins:
   - search
   - mkdocstrings:
