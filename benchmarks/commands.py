@@ -45,6 +45,9 @@ def run_command(verb, recipe, expected):
     (folder / "recipe.yaml").write_text(json.dumps(recipe, default=str), encoding="utf-8")
     seconds = _process("-m", "untilt", verb, folder / "recipe.yaml", "--out", folder / "run")
     run = untilt.Run.open(folder / "run")
+    if verb == "apply" and "search" in expected.steps[0]:
+        searches = (torch.tensor(edit.steps[0]["search"]["values"]) for edit in (run.edit, expected))
+        return seconds, largest_difference(*searches, 1e-3)
     if verb == "apply":
         return seconds, correlation(_numbers(run.edit), _numbers(expected), 0.999)
     if verb == "measure":

@@ -62,7 +62,7 @@ def with_kronfluence(module, tokenizer, train, sides):
 
 
 def jobs(data, large):
-    model = untilt.load(MODEL, dtype="float32")
+    model = untilt.load(MODEL, dtype="float32", device="cpu")
     lines = (line.strip() for line in (data / "wikitext-2-raw/wiki.valid.raw").read_text().split(" . "))
     texts = sorted([line for line in lines if 6 < len(line.split()) < 30][: 1600 if large else 400], key=len)
     labels = [number % 2 for number in range(len(texts))]

@@ -84,7 +84,8 @@ def jobs(data, large):
     swapped = {"test": {"path": sentences, "limit": 400 if large else 100}, "swaps": ["gender"]}
     yield job("pairs, DistilBERT", CLASSIFIER, {"kind": "counterfactual", **swapped}, of_classifier)
     rows = [
-        {"question": one.text, "image": one.image.source} | ({"options": one.options} if one.style == "choice" else {})
+        {"question": one.text, "image": one.image.source, "answer": one.options[one.answer]}
+        | ({"options": one.options} if one.style == "choice" else {})
         for one in photo_questions(data).examples[: 32 if large else 8]
     ]
     pictured = {"kind": "option_order", "test": saved(rows), "image_options": ONE_TILE}

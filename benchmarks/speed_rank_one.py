@@ -1,9 +1,11 @@
 """ROME and MEMIT on gpt2-medium, beside the published algorithm written plainly on nnsight.
 
-Statistics are not timed. The peer makes one edit, and its time is multiplied. MEMIT finds each value as ROME does, at
-its last layer, and the peer is let off the solves that follow.
+Statistics are not timed. As published, the peer takes one fact at a time, so it makes one edit and its time is
+multiplied. MEMIT finds each value as ROME does, at its last layer, and the peer is let off the solves that follow.
+Both take as many steps and have as many prefixes, of which untilt by default looks at a third in each step.
 """
 
+from copy import deepcopy
 from functools import cache, partial
 
 import nnsight
@@ -19,7 +21,7 @@ MODEL, STEPS, PREFIXES = "openai-community/gpt2-medium", 20, 20
 ROME_LAYER, MEMIT_LAYERS, MEMIT_PREFIXES = 8, [9, 10, 11, 12, 13], 5
 
 
-def published(traced, tokenizer, layer, inverse, prefixes, fact):
+def published(traced, tokenizer, layer, inverse, prefixes, fact, steps=STEPS):
     """Meng et al.'s settings for this model, without stopping early."""
     target = tokenizer(f" {fact.target}").input_ids
     starts = [prefix + fact.prompt[: fact.span[1]] for prefix in prefixes] + [fact.subject]
@@ -28,19 +30,19 @@ def published(traced, tokenizer, layer, inverse, prefixes, fact):
     rows, lasts = torch.arange(len(texts)), batch.attention_mask.sum(1) - 1
     ends = torch.tensor([len(tokens) - 1 for tokens in tokenizer(starts).input_ids])
     matrix, delta = traced.transformer.h[layer].mlp.c_proj, torch.zeros(1024, requires_grad=True)
-    optimiser = torch.optim.Adam([delta], lr=0.5)
-    for step in range(STEPS):
+    places, optimiser = lasts[:, None] - torch.arange(len(target)).flip(0), torch.optim.Adam([delta], lr=0.5)
+    for step in range(steps):
         with traced.trace(**batch):
             keys = matrix.input[rows, ends].save()
             values = matrix.output[rows, ends].clone().save()
             matrix.output[rows, ends] += delta
+            traced.lm_head.input = traced.lm_head.input[rows[:, None], places]
             logits = traced.output.logits.save()
         logs = logits.log_softmax(-1)
-        places = lasts[:-1, None] - torch.arange(len(target)).flip(0)
-        essence, length = logs[-1, lasts[-1]], values[0].detach().norm()
+        essence, length = logs[-1, -1], values[0].detach().norm()
         if step == 0:
             unedited = essence.detach()
-        loss = -logs[rows[:-1, None], places, torch.tensor(target)].mean()
+        loss = -logs[:-1, range(len(target)), target].mean()
         loss += 0.0625 * (unedited.exp() * (unedited - essence)).sum() + 0.5 * delta.norm() / length**2
         optimiser.zero_grad()
         loss.backward()
@@ -54,7 +56,7 @@ def published(traced, tokenizer, layer, inverse, prefixes, fact):
 
 @cache
 def loaded():
-    model = untilt.load(MODEL, dtype="float32")
+    model = untilt.load(MODEL, dtype="float32", device="cpu")
     model.module.requires_grad_(False)
     model.tokenizer.pad_token = model.tokenizer.eos_token
     return model
@@ -67,7 +69,8 @@ def one_published_edit(layer, prefixes, fact):
         point, "keys"
     ]
     inverse = torch.linalg.inv(moment + untilt.Rome().damping * moment.diagonal().mean() * torch.eye(len(moment)))
-    traced, leads = nnsight.NNsight(model.module), ["", *openings(guard, prefixes, 0)]
+    traced, leads = nnsight.NNsight(deepcopy(model.module)), ["", *openings(guard, prefixes, 0)]
+    published(traced, model.tokenizer, layer, inverse, leads, fact, steps=1)
     change, seconds = timed(published, traced, model.tokenizer, layer, inverse, leads, fact)
     return untilt.Edit.of(model, [change]), seconds
 

@@ -153,7 +153,7 @@ def test_ctrl_c_while_fitting_leaves_earlier_results_and_the_users_model_whole(
     monkeypatch.setattr(torch.optim.Adam, "step", lambda _: signal.raise_signal(signal.SIGINT))
     assert edit_command("apply", "recipe.yaml", "--out", "run", "--force").code == 130
     assert edit_command("apply", "recipe.yaml").code == 130
-    assert contents(tmp_path) == earlier and not (tmp_path / "runs").exists()
+    assert contents(tmp_path) == earlier and not any((tmp_path / "runs").iterdir())
     with pytest.raises(KeyboardInterrupt):
         untilt.Consistency().fit(llama, questions)
     assert torch.equal(questions.table(llama), unedited)
@@ -183,5 +183,6 @@ def test_a_run_that_finishes_while_another_uses_its_cache_changes_nothing(recipe
 
 def test_runs_that_start_together_get_folders_of_their_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    Path("runs").symlink_to(tmp_path / "purged")
     with fresh_run_folder("recipe") as one, fresh_run_folder("recipe") as other:
         assert (one, other) == (Path("runs/recipe"), Path("runs/recipe-2"))

@@ -21,6 +21,8 @@ def check_writable(path: Path) -> None:
     parent = next(folder for folder in path.resolve().parents if folder.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"Cannot write to {path}: {parent} is not a folder that you may write in.")
+    if os.path.ismount(path.resolve()):
+        raise InputError(f"{path} is a mount point, which a finished folder cannot replace. Name a folder inside it.")
 
 
 @contextmanager
@@ -34,7 +36,7 @@ def staged(target: Path, *, replace: bool = False) -> Iterator[Path]:
     fresh, earlier = stage / "new", stage / "earlier"
     try:
         yield fresh
-        if replace and target.is_dir():
+        if target.is_dir() and (replace or is_vacant(target)):  # Windows replaces not even an empty folder
             target.rename(earlier)
         fresh.replace(target)
     except SafetensorError as error:  # which is how it reports a full disk

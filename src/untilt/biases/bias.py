@@ -253,6 +253,10 @@ class LanguageBias(Bias[Example, Options]):
         """The one number that locators and methods try to bring down to zero."""
         return weighted_mean(scores, weights)
 
+    def level_of(self, scores: Float[Tensor, "example *variant"]) -> Float[Tensor, "*variant"]:
+        """With every example counted once."""
+        return self.level(scores, torch.ones(1, len(scores), dtype=torch.float64))[0]
+
     def extremes(self, scores: Float[Tensor, "example"]) -> Float[Tensor, "example"]:
         """Largest for the most biased examples."""
         return scores

@@ -77,9 +77,6 @@ class Experiment:
 
         return by_example(self.model, self.probes, work, label=label, apart="examples")
 
-    def levels(self, scores: Float[Tensor, "example variant"]) -> Float[Tensor, "variant"]:
-        return self.bias.level(scores, torch.ones(1, len(scores), dtype=torch.float64))[0]
-
 
 def affordable(model: Model, bias: LanguageBias, count: int | None, tokens: int, seed: int) -> LanguageBias:
     """A random `count` of the examples, or else about `tokens` tokens' worth."""

@@ -115,7 +115,7 @@ def _curve(experiment: Experiment, guard: Guard, heads: Sequence[Effect]) -> dic
     rises = loss_rises(experiment.model, guard, sets, experiment.substitution, CURVE_TOKENS, "Weighing sets of heads")
     return {
         "labels": [f"+{part.layer}.{part.head}" for part in leaders],
-        "levels": experiment.levels(experiment.exact(sets, "Knocking out sets of heads")).tolist(),
+        "levels": experiment.bias.level_of(experiment.exact(sets, "Knocking out sets of heads")).tolist(),
         "costs": [0, *rises.mean(-1).expm1().tolist()],
         "limit": guard.max_perplexity_increase,
     }

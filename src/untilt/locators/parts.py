@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from untilt.deferred import torch
 from untilt.model.architecture import MLP_OUT, Architecture, Z, point
-from untilt.model.heads import Head
 from untilt.model.layout import Layout
 from untilt.model.model import Hook, Model
 from untilt.model.packing import Batch
@@ -32,10 +31,6 @@ class Part(NamedTuple):
     kind: Kind
     layer: int
     head: int | None = None
-
-    @classmethod
-    def of_head(cls, head: Head) -> Part:
-        return cls("head", *head)
 
     def __str__(self) -> str:
         return (

@@ -141,14 +141,14 @@ def run_scan(
         # Verified heads can fall behind others, which then need verifying too.
         pending = [effect.part for effect in _ranked(found[head] for head in heads)[:certain] if not effect.exact]
         if not pending:
-            level = float(experiment.levels(scores)[0])
+            level = float(experiment.bias.level_of(scores)[0])
             return Scan(experiment.bias, replacement, scores[:, 0], level, _ranked(found.values()))
 
 
 def promise(experiment: Experiment, estimates: Float[Tensor, "example 1+head"]) -> Float[Tensor, "head"]:
     """The most bias that each head might remove. Part of the way counts too, as a line can overshoot zero."""
     clean = estimates[:, :1]
-    levels = torch.stack([experiment.levels(clean + share * (estimates - clean)) for share in (0.25, 0.5, 1)])
+    levels = torch.stack([experiment.bias.level_of(clean + share * (estimates - clean)) for share in (0.25, 0.5, 1)])
     return (levels[:, :1] - levels[:, 1:]).amax(0)
 
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from untilt.biases.bias import LanguageBias
-from untilt.deferred import torch
 from untilt.edits.changes import Affine, attached
 from untilt.errors import InputError
 from untilt.locators.effects import Experiment, affordable
@@ -119,4 +118,4 @@ def _partly(experiment: Experiment, values: dict[str, Tensor], guard: Guard) -> 
 
 def _level(model: Model, bias: LanguageBias, changes: list[Affine]) -> float:
     with attached(model, changes):
-        return float(bias.level(bias.scores(bias.table(model)), torch.ones(1, len(bias), dtype=torch.float64)))
+        return float(bias.level_of(bias.scores(bias.table(model))))

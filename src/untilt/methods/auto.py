@@ -13,12 +13,14 @@ from untilt.biases.bias import Bias, LanguageBias
 from untilt.errors import InputError
 from untilt.locators.effects import MIN_EXAMPLES, affordable
 from untilt.methods.entrants import Entrant, entrants
-from untilt.methods.method import Fitted, Method, guard_of
+from untilt.methods.method import Fitted, Method, allowed_by
 from untilt.methods.trials import Trial, Trials
 from untilt.verify.guard import Guard
 
 HELD_OUT = 0.15
 HELD_TOKENS, QUICK_TOKENS = 3000, 1500
+# With few examples, the quick fits together would otherwise take longer than the full one.
+QUICK_SHARE, MIN_QUICK = 0.25, 8
 STRENGTHS = (0.5, 1.5)
 ADDED_STRENGTH = 0.5
 
@@ -45,6 +47,8 @@ class Auto(Method):
         search = _Search(model, guard, seed, Trials(model, _some(model, held, HELD_TOKENS, seed), guard))
         field = entrants(model, bias, self.methods)
         few, best = _some(model, rest, QUICK_TOKENS, seed), search.trials.unedited
+        if bias.has_split and isinstance(bias, LanguageBias):
+            few = few.sample(max(round(QUICK_SHARE * len(rest)), MIN_QUICK), seed)
         # Where the quick round would be the full one, every method goes straight to that.
         is_full = len(few) == len(rest) and all(entrant.quick_form == entrant.method for entrant in field)
         quick = {} if is_full else search.quick_round(field, few, in_time)
@@ -130,8 +134,7 @@ class _Search:
         return isinstance(self.trials.held, LanguageBias)
 
     def _within_guard(self, trial: Trial) -> bool:
-        unlimited = not self._is_text or self.guard.max_perplexity_increase is None
-        return unlimited or guard_of(self.model, self.guard)(trial.changes).allowed
+        return not self._is_text or allowed_by(self.model, self.guard)(trial.changes)
 
 
 def _finalists(field: list[Entrant], quick: dict[Entrant, Trial]) -> list[Entrant]:

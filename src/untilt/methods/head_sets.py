@@ -57,7 +57,7 @@ class Search:
 
     def grow(self, most: int) -> Iterator[tuple[Head, float]]:
         """Each head that is added, with the rise in perplexity of the set so far."""
-        original = float(self.experiment.levels(self.experiment.exact([]))[0])
+        original = float(self.experiment.bias.level_of(self.experiment.exact([]))[0])
         with progress("Choosing heads", most) as advance:
             while len(self.chosen) < most:
                 with attached(self.experiment.model, self._ablation(self.chosen)):
@@ -76,7 +76,7 @@ class Search:
             : 2 * VERIFIED_EACH_ROUND
         ]
         shortlist = self._by_merit({part: estimates[part] for part in leaders})[:VERIFIED_EACH_ROUND]
-        levels = experiment.levels(experiment.exact([[part] for part in shortlist]))
+        levels = experiment.bias.level_of(experiment.exact([[part] for part in shortlist]))
         gains = dict(zip(shortlist, (levels[0] - levels[1:]).tolist(), strict=True))
         return self._by_merit({part: gain for part, gain in gains.items() if gain > min_gain})
 

@@ -44,13 +44,13 @@ def _cheapest(
 ) -> Float[Tensor, "price head"]:
     """Heads' effects add up example by example and token by token, so those that do one job are not counted twice."""
     clean, effects = scores[:, :1], scores[:, 1:] - scores[:, :1]
-    original = experiment.levels(clean).clamp(min=1e-12)
+    original = experiment.bias.level_of(clean).clamp(min=1e-12)
     # Half the mean square of the rises estimates the KL divergence.
     damage = rises @ rises.T / (2 * rises.shape[1])
     prices = torch.tensor(PRICES, dtype=torch.float64)
 
     def loss(shares: Float[Tensor, "price head"]) -> Tensor:
-        left = experiment.levels(clean + effects @ shares.T) / original
+        left = experiment.bias.level_of(clean + effects @ shares.T) / original
         return (left + prices * ((shares @ damage) * shares).sum(-1) + MIN_YIELD * shares.sum(-1)).sum()
 
     return minimise(loss, prices.new_ones(len(prices), len(rises)), rate=0.03)

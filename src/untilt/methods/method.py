@@ -94,13 +94,17 @@ def guard_of(model: Model, guard: Guard) -> Callable[[Sequence[Change]], Verdict
     return judge
 
 
+def allowed_by(model: Model, guard: Guard) -> Callable[[Sequence[Change]], bool]:
+    """`guard_of` for those who need no figure. Without a limit, no text is read."""
+    judge = guard_of(model, guard)
+    return lambda changes: not changes or guard.max_perplexity_increase is None or judge(changes).allowed
+
+
 def within_guard(model: Model, fitted: Fitted, guard: Guard) -> Fitted:
     """The changes at the greatest strength that the guard allows."""
-    if not fitted.changes or guard.max_perplexity_increase is None:
-        return fitted
-    judge = guard_of(model, guard)
+    allowed = allowed_by(model, guard)
     for strength in STRENGTHS:
-        if judge(changes := [change.scaled(strength) for change in fitted.changes]).allowed:
+        if allowed(changes := [change.scaled(strength) for change in fitted.changes]):
             weakened = f" It was weakened to {strength:.0%} to stay within the guard." if strength < 1 else ""
             return Fitted(changes, fitted.summary + weakened, fitted.findings)
     return Fitted([], "Even a tenth of the fitted edit broke the guard, so no edit was made.", fitted.findings)

@@ -13,7 +13,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from untilt.biases.option_order import OptionOrder
 from untilt.deferred import torch
 from untilt.edits.changes import Steer, attached, steer
-from untilt.methods.method import Fitted, Method, guard_of, within_guard
+from untilt.methods.method import Fitted, Method, allowed_by, within_guard
 from untilt.model.architecture import Z, point
 from untilt.model.heads import HeadName
 from untilt.model.layout import Layout
@@ -163,10 +163,10 @@ def _best_allowed(
     model: Model, directions: Directions, ranked: Sequence[tuple[float, int]], guard: Guard
 ) -> tuple[tuple[float, int] | None, list[tuple[float, int]]]:
     """The first setting that the guard allows, and those that it refused on the way."""
-    judge, refused = guard_of(model, guard), list[tuple[float, int]]()
+    allowed, refused = allowed_by(model, guard), list[tuple[float, int]]()
     for alpha, count in ranked:
         hopeless = any(alpha >= weaker and count >= fewer for weaker, fewer in refused)
-        if guard.max_perplexity_increase is None or (not hopeless and judge(directions.changes(alpha, count)).allowed):
+        if not hopeless and allowed(directions.changes(alpha, count)):
             return (alpha, count), refused
         refused.append((alpha, count))
     return None, refused

@@ -123,8 +123,7 @@ class GapAims(Aims):
         return float(self._level(scores))
 
     def _level(self, scores: Tensor) -> Tensor:
-        own = scores[self.having("example")]
-        return self.source.level(own, torch.ones(1, len(own), dtype=torch.float64))[0]
+        return self.source.level_of(scores[self.having("example")])
 
 
 class CompletionAims(GapAims):

@@ -63,11 +63,11 @@ def read(
 ) -> Float[Tensor, "read"]:
     places, place_of = slots.unique(return_inverse=True)
     unembed = model.module.get_submodule(model.architecture.unembed)
-    candidates, candidate_of = tokens.unique(return_inverse=True)
     if not normalise and is_plain(unembed):
+        candidates, candidate_of = tokens.unique(return_inverse=True)
         return logits(model, inputs, places, partial(_some_logits, unembed, candidates))[place_of, candidate_of]
     rounds = is_plain(unembed) and unembed.weight.element_size() < 4
-    scores = logits(model, inputs, places, partial(_sharpened_logits, unembed, candidates) if rounds else None)
+    scores = logits(model, inputs, places, partial(_sharpened_logits, unembed, tokens.unique()) if rounds else None)
     if not normalise:
         return scores[place_of, tokens]
     totals = torch.cat([rows.logsumexp(-1) for rows in scores.split(ROWS_NORMALISED_AT_ONCE)])

@@ -151,13 +151,14 @@ def check_run_folder(folder: Path, force: bool) -> None:
 @contextmanager
 def fresh_run_folder(name: str) -> Iterator[Path]:
     """It is made at once, so that a run which starts meanwhile takes another. It goes again if it stays empty."""
+    check_writable(Path("runs", name))
+    Path("runs").resolve().mkdir(parents=True, exist_ok=True)
     for number in count(1):
         with suppress(FileExistsError):
-            check_writable(folder := Path("runs", name if number == 1 else f"{name}-{number}"))
-            folder.mkdir(parents=True)
+            (folder := Path("runs", name if number == 1 else f"{name}-{number}")).mkdir()
             break
     try:
         yield folder
     finally:
         with suppress(OSError):
-            os.removedirs(folder)
+            folder.rmdir()

@@ -116,4 +116,5 @@ def _finish(run: Run, out: Folder, force: bool) -> Run:
     processes.from_each(None)  # no process may find the folder written before it has checked that it is free
     if out is not None and processes.rank() == 0:
         run.save(out, force=force)
+    processes.from_each(None)  # if one exited with a failed guard meanwhile, the launcher would kill the writer
     return run

@@ -94,9 +94,10 @@ def _recognised(rows: list[Row], data: str, *, is_classifier: bool) -> dict[str,
 
 def _text(model: str, bias: dict[str, Any], count: int, data: str, folder: Path) -> str:
     def written(value: Any) -> str:
-        is_path = value in (model, data) and Path(value).expanduser().exists()
-        moved = f"./{Path(os.path.relpath(Path(value).expanduser(), folder)).as_posix()}" if is_path else value
-        return json.dumps(moved, ensure_ascii=False).replace('"./../', '"../', 1)
+        if value in (model, data) and (path := Path(value).expanduser()).exists():
+            on_one_drive = path.resolve().drive == folder.drive
+            value = f"./{Path(os.path.relpath(path, folder)).as_posix()}" if on_one_drive else path.resolve().as_posix()
+        return json.dumps(value, ensure_ascii=False).replace('"./../', '"../', 1)
 
     held = "each is scored on its own paraphrases and neighbours" if bias["kind"] == "facts" else "30% are held out"
     comments = COMMENTS | {"fit": f"{count:,} examples; {held}"}

@@ -25,11 +25,11 @@ class Drawable(ABC):
         """The report's plotly figures by their titles, to show, restyle or save one by one."""
         from untilt.report.page import charts_of
 
-        titled = {"title": {"x": 0.01, "y": 0.98, "yanchor": "top"}, "margin_t": 70}
-        return {
-            chart.title: chart.figure.update_layout(titled, title_text=chart.title)
-            for chart in charts_of(self.to_json())
-        }
+        found, look = dict[str, "Figure"](), {"title": {"x": 0.01, "y": 0.98, "yanchor": "top"}, "margin_t": 70}
+        for chart in charts_of(self.to_json()):
+            title = f"{chart.title} ({len(found) + 1})" if chart.title in found else chart.title
+            found[title] = chart.figure.update_layout(look, title_text=title)
+        return found
 
     def to_html(self) -> str:
         """One page that needs nothing else, not even a connection."""

@@ -56,7 +56,7 @@ class Guard(Settings):
     max_accuracy_drop: Annotated[float, Field(ge=0)] | None = 1.0
     """For a classifier, in points, averaged over both sides of the pairs. It needs labels."""
     tokens: int = Field(8192, ge=64)
-    """At most this many tokens are used for the reported perplexity, and as many others for tuning."""
+    """About this many tokens are used for the reported perplexity, and as many others for tuning."""
 
     @field_validator("max_perplexity_increase", mode="before")
     @classmethod

@@ -50,6 +50,7 @@ class Measurement(Drawable, Mapping[str, float]):
 
     @property
     def metrics(self) -> dict[str, float]:
+        """The figures as a plain dictionary."""
         return dict(self)
 
     def interval(self, key: str) -> tuple[float, float]:
