@@ -7,7 +7,7 @@ from timing import Job, timed
 
 import untilt
 
-ROUNDS = 9
+ROUNDS = 15
 
 
 def jobs(data, large):

@@ -50,7 +50,7 @@ def published(traced, tokenizer, layer, inverse, prefixes, fact, steps=STEPS):
         with torch.no_grad():
             delta *= (3 * length / delta.norm()).clamp(max=1)
     key = keys[:-1].detach().mean(0)
-    reader = inverse @ key / (key @ inverse @ key)
+    reader = inverse @ key / (keys[0].detach() @ inverse @ key)  # scaled by the bare key, as published
     return untilt.LowRank(f"blocks.{layer}.mlp.hook_post", delta.detach()[None], reader[None], key[None])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 
@@ -11,7 +12,10 @@ class _Deferred:
         self._name = name
 
     def __getattr__(self, attribute: str) -> Any:
-        return getattr(importlib.import_module(self._name), attribute)
+        value = getattr(importlib.import_module(self._name), attribute)
+        if isinstance(value, ModuleType):  # `torch.nn` and its like are asked for in the hottest loops
+            setattr(self, attribute, value)
+        return value
 
 
 if TYPE_CHECKING:

@@ -211,7 +211,7 @@ def embedding_std(model: Model) -> float:
     """Through the module, since some scale what they look up."""
     if "embedding std" not in model.memo:
         embed = model.module_at(EMBED)
-        with model.unedited():
+        with model.unedited(), torch.no_grad():
             tokens = torch.arange(0, len(embed.weight), max(len(embed.weight) // 4096, 1), device=model.device)
             model.memo["embedding std"] = float(embed.forward(tokens).float().std())
     return model.memo["embedding std"]

@@ -18,6 +18,11 @@ Key = TypeVar("Key")
 Result = TypeVar("Result")
 
 
+def token_budget(model: Any) -> int:
+    """A CPU is fastest while a layer's activations stay in its cache. An accelerator wants all it can get."""
+    return 1024 if model.device.type == "cpu" else 16384
+
+
 def in_halves(work: Callable[[Sequence[Item]], Result], groups: Iterable[Sequence[Item]]) -> Iterator[Result]:
     """The results, in the order of the items."""
     for group in groups:

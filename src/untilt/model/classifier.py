@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 from untilt.deferred import torch
 from untilt.errors import InputError, NumericalError
 from untilt.model.architecture import Site
-from untilt.model.batching import from_all, own_share
+from untilt.model.batching import from_all, own_share, token_budget
 from untilt.model.editable import CHECK_TEXT, Editable, frozen
 from untilt.model.pictures import open_image
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 Modality = Literal["tensor", "text", "image"]
 MODALITIES: dict[str, Modality] = {"ForSequenceClassification": "text", "ForImageClassification": "image"}
-BATCH_SIZES = {"tensor": 512, "text": 64, "image": 16}
+BATCH_SIZES = {"tensor": 512, "image": 16}
 HOOK_IN = ".hook_in"
 LANDMARKS = 16
 
@@ -124,11 +124,19 @@ class Classifier(ClassifierOutline, Editable):
         self, inputs: Sequence[Any], work: Callable[[Sequence[int]], Result], label: str | None = None
     ) -> Iterator[list[Result]]:
         """Calls `work` with the indices of each batch, texts of like length together. See `batching.py`."""
-        order, size = list(range(len(inputs))), BATCH_SIZES[self.modality]
-        if self.modality == "text":
-            order.sort(key=lambda index: len("".join(inputs[index])))
-            size = size if self.processor.pad_token and self.config.pad_token_id is not None else 1
-        return own_share(work, (order[start : start + size] for start in range(0, len(order), size)), label, len(order))
+        return own_share(work, self._batches(inputs), label, len(inputs))
+
+    def _batches(self, inputs: Sequence[Any]) -> Iterator[Sequence[int]]:
+        if self.modality != "text":
+            size = BATCH_SIZES[self.modality]
+            yield from (range(start, min(start + size, len(inputs))) for start in range(0, len(inputs), size))
+            return
+        lengths = [len(tokens) for tokens in self.tokenised(inputs)["input_ids"]]
+        order, start = sorted(range(len(inputs)), key=lambda index: -lengths[index]), 0
+        budget = token_budget(self) if self.processor.pad_token and self.config.pad_token_id is not None else 0
+        while start < len(order):
+            yield (batch := order[start : start + max(budget // max(lengths[order[start]], 1), 1)])
+            start += len(batch)
 
     def read(self, inputs: Sequence[Any], label: str | None = None) -> Reading:
         def work(indices: Sequence[int]) -> tuple[Sequence[int], Reading]:

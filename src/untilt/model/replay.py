@@ -11,13 +11,13 @@ from einops import rearrange, repeat
 
 from untilt.deferred import torch, transformers
 from untilt.errors import NumericalError
-from untilt.model.batching import in_halves
+from untilt.model.batching import in_halves, token_budget
 from untilt.model.layout import Layout
 from untilt.model.model import Hook, Model
 from untilt.model.packing import Batch
 from untilt.model.passes import Pass, read, read_batch
 from untilt.model.resuming import Streams
-from untilt.model.runner import place_budget, token_budget
+from untilt.model.runner import place_budget
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float, Int

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from untilt import processes
 from untilt.deferred import torch
 from untilt.errors import NumericalError
-from untilt.model.batching import from_all, own_share, total_of
+from untilt.model.batching import from_all, own_share, token_budget, total_of
 from untilt.model.model import Model
 from untilt.model.packing import Apart, Batch, distinct_tokens, pack
 from untilt.model.passes import log_probs
@@ -30,11 +30,6 @@ SORTED_AT_ONCE = 512
 SHORT_PROMPT = 32
 # Whole-vocabulary logits for each token of the budget: 256 MB of float32 on a CPU.
 LOGITS_PER_TOKEN = 2**16
-
-
-def token_budget(model: Model) -> int:
-    """A CPU is fastest while a layer's activations stay in its cache. An accelerator wants all it can get."""
-    return 1024 if model.device.type == "cpu" else 16384
 
 
 def place_budget(model: Model) -> int:
