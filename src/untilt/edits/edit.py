@@ -20,6 +20,7 @@ from untilt.errors import InputError
 from untilt.model.editable import Editable
 from untilt.model.loading import load
 from untilt.model.model import Hook
+from untilt.report.wording import counted
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,7 +50,7 @@ class Edit:
             step.get("summary", "") + (f" Scaled by {step['strength']:g}." if "strength" in step else "")
             for step in self.steps
         )
-        return f"Edit({len(self.changes)} changes to {self.origin.name}. {summaries})"
+        return f"Edit({counted(len(self.changes), 'change')} to {self.origin.name}. {summaries})"
 
     def __add__(self, later: Edit) -> Edit:
         if not isinstance(later, Edit):

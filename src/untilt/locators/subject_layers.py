@@ -9,15 +9,14 @@ from untilt.deferred import torch
 from untilt.locators.tracing import trace
 from untilt.model.model import Model
 
-# Subjects differ more in how deep a bias lies than facts do.
-TRACED, TRACED_FOR_A_BIAS = 16, 64
+TRACED = 16
 
 
 def last_carrying_layer(model: Model, bias: SubjectBias, seed: int) -> int:
     """The last layer after which restoring the subject's last token brings back half as much as it does at best."""
     with model.unedited():
         if not isinstance(bias, Facts):
-            return _traced(model, bias.sample(TRACED_FOR_A_BIAS, seed))
+            return _traced(model, bias.sample(TRACED, seed))
         # Tracing shows nothing on a fact that the model does not know, so well-known ones stand in for the user's.
         known = Facts.read("bundled:facts.csv", limit=TRACED, chat=False)
         key = caching.digest("carrying layer 1", model.fingerprint(), known.examples)

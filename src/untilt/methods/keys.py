@@ -68,7 +68,7 @@ def beside_earlier(
 ) -> tuple[Float[Tensor, "kept input"], Float[Tensor, "request output"]]:
     """The keys of earlier changes to this matrix, and what leaks from those changes to each request.
 
-    Taking the leak back makes edits in sequence add up to the one that all their requests would have given together.
+    With the leak taken back, edits in sequence add up to about the one that all their requests would give together.
     A subject that is edited again keeps what it has, and its old keys are let go.
     """
     stored = torch.cat([change.keys.to(keys) for change in earlier])

@@ -113,13 +113,18 @@ class TextProblem:
         before = self.linear.values
         if must_help and not self.aims.loss(unseen, before) < self.aims.loss(before, before):
             return NO_EDIT
-        figures = [self.aims.figure(scores) for scores in (before, unseen, before + self.dual.kernel @ weights)]
+        changes, own = self.linear.step(weights), self.aims.having("example").nonzero()[:, 0]
+        # The tangent is furthest off for the rows that the step was aimed at, so these get a real pass.
+        with attached(self.model, changes):
+            tried = self.aims.bias.select(own.tolist())
+            reached = before.index_put((own,), tried.scores(tried.table(self.model, "Trying the step")).double())
+        figures = [self.aims.figure(scores) for scores in (before, unseen, reached)]
         summary = (
-            f"{how} on {len(self.linear.whiten)} MLPs, fitted on {int(self.aims.having('example').sum()):,} examples. "
-            f"By estimate, {self.aims.source.headline} goes from {figures[0]:.3g} to {figures[1]:.3g} on those "
-            f"that were held out in turn, and to {figures[2]:.3g} on the fit examples themselves."
+            f"{how} on {len(self.linear.whiten)} MLPs, fitted on {len(own):,} examples. "
+            f"On those, {self.aims.source.headline} goes from {figures[0]:.3g} to {figures[2]:.3g}, and by estimate to "
+            f"{figures[1]:.3g} where each is held out in turn."
         )
-        return Fitted(self.linear.step(weights), summary)
+        return Fitted(changes, summary)
 
 
 def _affordable(model: Model, bias: Any, tokens: int, seed: int) -> Aims:
