@@ -28,6 +28,7 @@ nav:
   - About:
       - results.md
       - architecture.md
+extra_css: [style.css]
 hooks: [tools/site_hooks.py]
 validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}
 markdown_extensions:
@@ -45,6 +46,7 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
+            show_bases: false
             heading_level: 3
             members_order: source
             docstring_options: {warnings: false}

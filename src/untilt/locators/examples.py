@@ -37,12 +37,15 @@ class Influences(Drawable):
     effects: Float[Tensor, "example"]
 
     def most_harmful(self, count: int) -> list[int]:
+        """Indices of the training examples that add the most bias."""
         return self.effects.argsort(descending=True, stable=True)[:count].tolist()
 
     def most_helpful(self, count: int) -> list[int]:
+        """Indices of those that take the most away."""
         return self.effects.argsort(stable=True)[:count].tolist()
 
     def to_frame(self) -> pandas.DataFrame:
+        """A row for each example, the most harmful first."""
         rows = [(self.bias.describe_example(case), case.label, case.group) for case in self.examples]
         frame = pandas.DataFrame(rows, columns=["example", "label", "group"]).assign(effect=self.effects.numpy())
         return frame.sort_values("effect", ascending=False)

@@ -69,6 +69,7 @@ class Scan(Drawable):
         return [effect for effect in self.effects if effect.part.kind == kind]
 
     def top_heads(self, count: int) -> list[Head]:
+        """The heads that carry the most, as `AblateHeads` takes them."""
         return [Head(effect.part.layer, effect.part.head or 0) for effect in self.of_kind("head")[:count]]
 
     def top_layers(self, count: int) -> list[int]:
@@ -76,6 +77,7 @@ class Scan(Drawable):
         return [effect.part.layer for effect in self.of_kind("mlp")[:count]]
 
     def to_frame(self) -> pandas.DataFrame:
+        """A row for each part."""
         rows = [{"part": effect.part.kind, "head": None, **effect.to_json()} for effect in self.effects]
         return pandas.DataFrame(rows, columns=["part", "layer", "head", *Effect._fields[1:]]).astype({"head": "Int64"})
 

@@ -57,6 +57,7 @@ class Trace(Drawable):
     intervals: dict[str, Float[Tensor, "2 place layer"]]
 
     def to_frame(self) -> pandas.DataFrame:
+        """A row for each site, place and layer."""
         rows = [
             (site, row, place, layer, float(effects[row, layer]), *self.intervals[site][:, row, layer].tolist())
             for site, effects in self.effects.items()

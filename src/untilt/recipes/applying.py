@@ -95,7 +95,7 @@ class Plan:
         report, *others = (self._about(*found) for found in zip(self.biases, stages[0], stages[-1], strict=True))
         report |= {"guard": self.recipe.guard.outcome(stages[0][0], stages[-1][0]), "steps": list(edit.steps)}
         if len(stages) > 2 or others:
-            report["others"] = others
+            report["others"] = [other | {"guard": report["guard"]} for other in others]
             report["stages"] = [
                 {"biases": [*map(dict, stage)], "guard": self.recipe.guard.outcome(stages[0][0], stage[0])}
                 for stage in stages

@@ -44,11 +44,13 @@ class Run(Drawable):
         return self.report
 
     def check_guard(self) -> None:
+        """Raises `GuardError` if the guard failed."""
         guard = self.report.get("guard")
         if guard and not guard["passed"]:
             raise GuardError(f"The guard failed. {about_guard(guard)} Use a weaker edit, or raise the limit.")
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Writes a run folder. With `force` it replaces an earlier run."""
         target = Path(folder)
         check_run_folder(target, force)
         stamped = {"format_version": FORMAT_VERSION, "untilt": version("untilt"), **self.report}
@@ -64,6 +66,7 @@ class Run(Drawable):
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Run:
+        """Reads a run folder of this or any earlier release."""
         path = Path(folder)
         file = next((path / name for name in REPORTS if (path / name).is_file()), None)
         if file is None:

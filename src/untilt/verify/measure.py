@@ -59,6 +59,7 @@ class Measurement(Drawable, Mapping[str, float]):
         return low, high
 
     def to_frame(self) -> pandas.DataFrame:
+        """A row for each figure, with its interval."""
         rows = {key: (value, *self.interval(key)) for key, value in self.items()}
         return pandas.DataFrame.from_dict(rows, orient="index", columns=["value", "low", "high"])
 
@@ -94,6 +95,7 @@ class Comparison(Drawable):
         return float(draws[0]), low, high
 
     def to_frame(self) -> pandas.DataFrame:
+        """A row for each figure, with the interval of its change."""
         rows = {key: (self.before[key], self.after[key], *self.change(key)) for key in self.before}
         return pandas.DataFrame.from_dict(rows, orient="index", columns=["before", "after", "change", "low", "high"])
 
