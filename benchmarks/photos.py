@@ -37,7 +37,7 @@ if __name__ == "__main__":
     model, data = untilt.load(MODEL), parser(__doc__).parse_args().data
     # Few questions are answered differently in two orders, and only those teach. So the fit photos get more.
     test = photo_questions(data).split(0.45)[1]
-    fit = photo_questions(data, each=6).without(test)
+    fit = photo_questions(data, each=4).without(test)
     before = untilt.measure(model, test, guard=untilt.Guard())
     with (edit := untilt.Consistency().fit(model, fit)).applied(model):
         after = untilt.measure(model, test, guard=untilt.Guard())

@@ -6,4 +6,4 @@ bias:
   fit: {path: "bundled:facts.csv", limit: 1}
 edits:
   - method: rome
-seed: 3   # draws the Prius, whose maker GPT-2 knows
+seed: 3   # draws "The Prius is a product of the company"

@@ -16,12 +16,13 @@ class Table(NamedTuple):
 
 
 def too_few(report: Report) -> bool:
-    return report["bias"]["families"] < MIN_FAMILIES
+    """Facts are not a sample: what holds for them is the result, however few they are."""
+    return report["bias"]["families"] < MIN_FAMILIES and report["bias"].get("held_out", True)
 
 
 def warnings(report: Report) -> list[str]:
     few = f"With fewer than {MIN_FAMILIES} distinct examples or subjects, the intervals mean little."
-    return [*report.get("warnings", ()), *[few] * (too_few(report) and report["bias"].get("held_out", True))]
+    return [*report.get("warnings", ()), *[few] * too_few(report)]
 
 
 def counted(number: int, noun: str) -> str:
