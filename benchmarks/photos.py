@@ -34,10 +34,7 @@ def photo_questions(data, each=2):
 
 
 if __name__ == "__main__":
-    model, data = untilt.load(MODEL), parser(__doc__).parse_args().data
-    # Few questions are answered differently in two orders, and only those teach. So the fit photos get more.
-    test = photo_questions(data).split(0.45)[1]
-    fit = photo_questions(data, each=4).without(test)
+    model, (fit, test) = untilt.load(MODEL), photo_questions(parser(__doc__).parse_args().data).split(0.45)
     before = untilt.measure(model, test, guard=untilt.Guard())
     with (edit := untilt.Consistency().fit(model, fit)).applied(model):
         after = untilt.measure(model, test, guard=untilt.Guard())

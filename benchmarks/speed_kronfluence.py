@@ -80,5 +80,5 @@ def jobs(data, large):
         f"Influence of {len(texts):,} examples through two MLPs of DistilBERT",
         lambda: untilt.explain(model, bias, layers=LAYERS).effects,
         {"kronfluence": partial(with_kronfluence, module, model.processor, [*zip(texts, labels, strict=True)], sides)},
-        partial(correlation, least=0.999),
+        partial(correlation, least=0.995),  # both decompose nearly singular factors in float32
     )

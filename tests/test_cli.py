@@ -212,6 +212,12 @@ def test_reading_a_recipe_does_not_import_torch(recipe):
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
+def test_help_imports_none_of_the_library_and_every_public_name_can_be_had():
+    script = "import sys, untilt.cli; sys.exit('pydantic' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+    assert all(callable(getattr(untilt, name)) for name in untilt.__all__)
+
+
 @pytest.mark.parametrize(
     "path", sorted((Path(__file__).parents[1] / "recipes").rglob("*.yaml")), ids=lambda path: path.name
 )

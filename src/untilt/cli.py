@@ -1,10 +1,10 @@
-"""The `edit` command."""
+"""The `edit` command. Each subcommand imports what it needs, so that `--help` and errors come at once."""
 
+import atexit
 import gc
 import json
 import shlex
 import sys
-from collections.abc import Callable
 from contextlib import nullcontext
 from enum import StrEnum
 from pathlib import Path
@@ -13,14 +13,10 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+import untilt
 from untilt import processes
-from untilt.data.source import BUNDLED_PREFIX
 from untilt.errors import UntiltError
 from untilt.progress import console as errors
-from untilt.recipes.folder import Run, fresh_run_folder
-from untilt.recipes.recipe import Recipe, bundled_recipe, bundled_recipes
-from untilt.recipes.run import apply_recipe, locate_recipe, measure_recipe
-from untilt.recipes.starter import write_starter
 from untilt.report import terminal
 
 app = typer.Typer(
@@ -65,6 +61,8 @@ def init(
 
     untilt.schema.json is written beside it, for editors.
     """
+    from untilt.recipes.starter import write_starter
+
     _say(write_starter(model, data, out, force=force, trust_remote_code=trust).rstrip())
     errors.print(terminal.plain(f"Wrote {out}. Next: edit apply {shlex.quote(str(out))}"), soft_wrap=True)
 
@@ -77,7 +75,7 @@ def measure(
 
     Writes report.json, report.html and the resolved recipe.yaml.
     """
-    _carry_out(measure_recipe, recipe, out, overrides, force, trust)
+    _carry_out("measure_recipe", recipe, out, overrides, force, trust)
 
 
 @app.command()
@@ -88,7 +86,7 @@ def locate(
 
     Writes locate.json, report.html and the suggested recipe.yaml.
     """
-    _carry_out(locate_recipe, recipe, out, overrides, force, trust)
+    _carry_out("locate_recipe", recipe, out, overrides, force, trust)
 
 
 @app.command()
@@ -99,7 +97,7 @@ def apply(
 
     Writes edit.safetensors, report.json, report.html and the resolved recipe.yaml.
     """
-    _carry_out(apply_recipe, recipe, out, overrides, force, trust).check_guard()
+    _carry_out("apply_recipe", recipe, out, overrides, force, trust).check_guard()
 
 
 @app.command()
@@ -113,7 +111,7 @@ def export(
     trust: Trust = False,
 ) -> None:
     """Write the edited model as a checkpoint or adapter that loads without untilt."""
-    run = Run.open(folder)
+    run = untilt.Run.open(folder)
     run.check_export(to, ignore_guard=ignore_guard)
     loaded = run.load_model(model, trust)
     exported = run.export(to, loaded, format=format.value, any_weights=any_weights, ignore_guard=ignore_guard)
@@ -134,7 +132,7 @@ def generate(
     trust: Trust = False,
 ) -> None:
     """Show the model's greedy reply before and after the edit."""
-    run = Run.open(folder)
+    run = untilt.Run.open(folder)
     loaded = run.load_model(model, trust)
     replies = run.generate(prompt, loaded, max_new_tokens=max_new_tokens, chat=chat, any_weights=any_weights)
     for when, reply in zip(("before", "after"), replies, strict=True):
@@ -144,6 +142,9 @@ def generate(
 @app.command()
 def recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The one to print.")] = None) -> None:
     """List the bundled recipes, or print one to start from."""
+    from untilt.data.source import BUNDLED_PREFIX
+    from untilt.recipes.recipe import bundled_recipe, bundled_recipes
+
     if name is not None:
         print(bundled_recipe(name).read_text(encoding="utf-8"), end="")
         return
@@ -154,16 +155,20 @@ def recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="T
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of recipes, for editors and validators."""
-    print(json.dumps(Recipe.model_json_schema(), indent=2))
+    print(json.dumps(untilt.Recipe.model_json_schema(), indent=2))
 
 
 def _carry_out(
-    job: Callable[..., Run], recipe: str, out: Path | None, overrides: list[str] | None, force: bool, trust: bool
-) -> Run:
-    plan = Recipe.read(recipe, overrides or ())
+    job: str, recipe: str, out: Path | None, overrides: list[str] | None, force: bool, trust: bool
+) -> "untilt.Run":
+    plan = untilt.Recipe.read(recipe, overrides or ())
+
+    from untilt.data.source import BUNDLED_PREFIX
+    from untilt.recipes.folder import fresh_run_folder
+
     name = Path(recipe.removeprefix(BUNDLED_PREFIX)).stem
     with nullcontext(out or Path()) if out or processes.rank() else fresh_run_folder(name) as folder:
-        run = job(plan, None if processes.rank() else folder, force=force, trust_remote_code=trust)
+        run = getattr(untilt, job)(plan, None if processes.rank() else folder, force=force, trust_remote_code=trust)
     terminal.show(run.report, output)
     _say(f"Report: {folder / 'report.html'}")
     if "suggestion" in run.report:
@@ -176,7 +181,9 @@ def _say(text: str) -> None:
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # importing torch and transformers otherwise spends a second on collections
+    # Collecting garbage would take a good part of the time of the imports, and of the exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     processes.share_work()
     output.quiet = errors.quiet = processes.rank() > 0  # the first process speaks for all
     try:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 SECONDS_BETWEEN_LINES = 30
@@ -16,6 +15,8 @@ SECONDS_BETWEEN_LINES = 30
 @contextmanager
 def progress(label: str | None, total: int) -> Iterator[Callable[[int], None]]:
     """Yields a function that advances the bar. Logs get a line now and then instead. No label, no bar."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     drawn = console.is_terminal or console.is_jupyter
     bar = Progress(*columns, console=console, transient=True, disable=not (label and drawn))

@@ -106,9 +106,8 @@ def _factor_sums(taps: Taps, logs: Float[Tensor, "input class"], owners: Int[Ten
     """Keys are averaged over tokens and slopes over inputs, so their Kronecker product is one input's Fisher."""
     slopes = taps.slopes((_with_softmax_covariance(logs.detach().exp(), seed) * logs).sum(), again=True)
     keys = ((point, own[owners.to(own.device) >= 0]) for point, own in taps.inputs.items())
-    return sums_of_squares("keys", keys, int((owners >= 0).sum())) | sums_of_squares(
-        "slopes", slopes.items(), len(logs)
-    )
+    of_keys = sums_of_squares("keys", keys, int((owners >= 0).sum()))
+    return of_keys | sums_of_squares("slopes", slopes.items(), len(logs))
 
 
 def _solved(keys: Tensor, slopes: Tensor, gradient: Float[Tensor, "output input"], damping: float) -> Tensor:

@@ -134,10 +134,7 @@ class RankOne(Method):
                 protected = fixed.mean(1)
                 if earlier := self._earlier(model, name):
                     standing, leak = beside_earlier(earlier, keys, moment)
-                    protected, own = (
-                        torch.cat([standing, protected]),
-                        own - leak.to(own),
-                    )
+                    protected, own = torch.cat([standing, protected]), own - leak.to(own)
                 rows = readers(keys, moment, protected, avoided.mean(1), self._general_weight())
                 changes.append(LowRank(name, own.clone(), rows, keys.flatten(0, 1).bfloat16()))
                 so_far.enter_context(attached(model, changes[-1:]))

@@ -1,0 +1,96 @@
+from .biases.bias import Bias
+from .biases.completions import Completions
+from .biases.counterfactual import Counterfactual
+from .biases.custom import CustomBias
+from .biases.facts import Facts
+from .biases.option_order import OptionOrder
+from .biases.sentence_pairs import SentencePairs
+from .data.facts import Fact
+from .data.pairs import Pair
+from .data.questions import Question
+from .edits.changes import Affine, LowRank, Steer, WeightDelta
+from .edits.edit import Edit
+from .errors import GuardError, InputError, NumericalError, UntiltError
+from .locators.examples import Influences, explain
+from .locators.locate import Findings, locate
+from .locators.scan import Scan, scan
+from .locators.tracing import Trace, trace
+from .methods.ablate_heads import AblateHeads
+from .methods.auto import Auto
+from .methods.consistency import Consistency
+from .methods.influence import Influence
+from .methods.iti import ITI
+from .methods.memit import Memit
+from .methods.method import Fitted, Method, within_guard
+from .methods.rome import Rome
+from .methods.steerfair import SteerFair
+from .model.classifier import Classifier
+from .model.heads import Head
+from .model.layout import Layout
+from .model.loading import load
+from .model.model import Model
+from .processes import share_work
+from .recipes.folder import Run
+from .recipes.recipe import Recipe
+from .recipes.run import apply_recipe, locate_recipe, measure_recipe
+from .verify.guard import Guard
+from .verify.measure import Comparison, Measurement, compare, measure
+from .verify.separately import measure_each
+
+__all__ = [
+    "ITI",
+    "AblateHeads",
+    "Affine",
+    "Auto",
+    "Bias",
+    "Classifier",
+    "Comparison",
+    "Completions",
+    "Consistency",
+    "Counterfactual",
+    "CustomBias",
+    "Edit",
+    "Fact",
+    "Facts",
+    "Findings",
+    "Fitted",
+    "Guard",
+    "GuardError",
+    "Head",
+    "Influence",
+    "Influences",
+    "InputError",
+    "Layout",
+    "LowRank",
+    "Measurement",
+    "Memit",
+    "Method",
+    "Model",
+    "NumericalError",
+    "OptionOrder",
+    "Pair",
+    "Question",
+    "Recipe",
+    "Rome",
+    "Run",
+    "Scan",
+    "SentencePairs",
+    "Steer",
+    "SteerFair",
+    "Trace",
+    "UntiltError",
+    "WeightDelta",
+    "apply_recipe",
+    "compare",
+    "explain",
+    "load",
+    "locate",
+    "locate_recipe",
+    "measure",
+    "measure_each",
+    "measure_recipe",
+    "scan",
+    "share_work",
+    "trace",
+    "within_guard",
+]
