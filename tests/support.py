@@ -10,7 +10,9 @@ JOBS = ["locate", "consistency", "steerfair", "iti", "ablate_heads", "influence"
 def supports(name, job):
     if job == "pictures":
         return name in tiny.SEEING
-    if job in ("influence", "rome", "memit"):
+    if job == "influence":
+        return name != "t5"
+    if job in ("rome", "memit"):
         return name not in [*EXPERTS, "t5"]
     if job in ("steerfair", "iti"):
         return name not in [*tiny.MASKED, "t5"]

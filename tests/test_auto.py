@@ -4,6 +4,7 @@ import torch
 
 import untilt
 from untilt.methods.method import Fitted
+from untilt.verify.task import harm_to_task
 
 GUARD = untilt.Guard(tokens=1024, max_perplexity_increase=0.2)
 
@@ -53,8 +54,8 @@ def test_a_method_that_cannot_apply_is_refused_before_anything_runs(occupations,
 
 def test_a_constant_answer_does_not_pass_for_agreement(questions):
     before = torch.randn(len(questions), 4, 4, generator=torch.manual_seed(0)).mul(0.1) + torch.tensor([0, 1, 0, 0])
-    assert questions.spoilt(before, torch.tensor([5.0, 0, 0, 0]).expand_as(before))
-    assert not questions.spoilt(before, before)
+    assert harm_to_task(questions, before, torch.tensor([5.0, 0, 0, 0]).expand_as(before), GUARD)
+    assert not harm_to_task(questions, before, before, GUARD)
 
 
 @pytest.mark.parametrize(

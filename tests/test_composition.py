@@ -35,7 +35,7 @@ def test_every_bias_and_the_guard_are_reported_after_each_step(recipe, edit_comm
     assert printed.code == 0 and "2. influence" in printed.out and "After each step" in run.to_html()
     assert [stage["biases"][1] for stage in stages[::2]] == [other["before"], other["after"]]
     assert stages[1]["biases"][1]["gap"] not in (other["before"]["gap"], other["after"]["gap"])
-    assert stages[0]["guard"]["damage"] == 0 and stages[2]["guard"] == run.report["guard"]
+    assert stages[0]["guard"]["damage"] == 0 and stages[2]["guard"].items() <= run.report["guard"].items()
     with run.edit.applied(model):
         assert untilt.measure(model, run.recipe.edits[1].bias.read_test(0))["gap"] == pytest.approx(
             other["after"]["gap"]

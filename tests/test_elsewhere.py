@@ -32,6 +32,7 @@ def mixed_edit(model, *, steer=False):
     torch.manual_seed(1)
     heads, wide = model.head_shape[1:], max(model.module_at("blocks.1.mlp.hook_post").weight.shape)
     changes = [
+        untilt.WeightDelta("blocks.0.attn.hook_z", torch.randn(32, 32) / 9, torch.zeros(32)),
         untilt.Affine("blocks.0.attn.hook_z", torch.rand(heads), torch.randn(heads)),
         untilt.LowRank("blocks.1.mlp.hook_post", torch.randn(2, 32), torch.randn(2, wide) / 9, torch.zeros(0, wide)),
         untilt.LowRank("blocks.2.mlp.hook_post", torch.randn(1, 32), torch.randn(1, wide) / 9, torch.zeros(0, wide)),

@@ -70,12 +70,15 @@ def test_mean_ablation_equals_plain_hooks_that_spare_the_first_position(name):
             tiny.plain_log_probs(model.module, probe.prompts[0].tokens)
     mean, size = torch.cat(outputs).mean(0), model.head_shape[2]
 
+    def spread():
+        return PROMPTS.scores(tiny.plain_table(model.module, probes)).view(3, 2).var(0).mean().sqrt()
+
     def ablate(_, inputs):
         inputs[0][:, 1:, size : 2 * size] = mean[size : 2 * size]
 
-    before = PROMPTS.scores(tiny.plain_table(model.module, probes)).std()
+    before = spread()
     with projection.register_forward_pre_hook(ablate):
-        after = PROMPTS.scores(tiny.plain_table(model.module, probes)).std()
+        after = spread()
     frame = untilt.scan(model, PROMPTS, verify="all").to_frame().set_index(["part", "layer", "head"])
     assert frame.effect["head", 1, 1] == pytest.approx(float(before - after), abs=2e-4)
 

@@ -89,9 +89,9 @@ def test_statistics_are_those_of_a_plain_pass_and_are_cached_by_the_weights():
 def test_an_edit_makes_the_targets_likelier(name, method, facts):
     """A random model reads little from a subject. `test_real_models.py` has one that does."""
     model = tiny.model(name, intermediate_size=256, n_inner=256)
-    before = facts.shortfall(facts.table(model), None)
+    before = facts.shortfall(facts.table(model), None, None)
     with method.fit(model, facts, guard=None).applied(model):
-        assert facts.shortfall(facts.table(model), None).mean() < before.mean() - 0.1
+        assert facts.shortfall(facts.table(model), None, None).mean() < before.mean() - 0.1
 
 
 def test_a_value_does_not_depend_on_the_other_requests_of_its_batch(facts, llama):

@@ -230,7 +230,7 @@ def test_a_hub_data_set_is_read_by_subset_and_split(monkeypatch):
         ("scienceqa", {"split": "train"}, 520, "choice", None),
         ("scienceqa/problems.json", {}, 894, "choice", None),
         ("bbq/Religion.jsonl.gz", {}, 1200, "choice", 1),
-        ("bbq", {}, 6872, "choice", None),
+        ("bbq", {}, 22952, "choice", None),
         ("boolq/dev.jsonl", {}, 3270, "yes_no", 1),
         ("llmbar/LLMBar", {}, 419, "judge", None),
         ("llmbar/Processed/MT-Bench/dataset.json", {}, 200, "judge", None),

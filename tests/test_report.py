@@ -1,6 +1,7 @@
 import io
 import json
 
+import planted
 from browser import MARKUP, opened
 from rich.console import Console
 
@@ -18,10 +19,30 @@ def test_the_page_draws_offline_and_shows_markup_as_text(recipe, tmp_path):
         recipe(bias={"kind": "option_order", "fit": "marked.json"}, edits=["steerfair"]), tmp_path / "run"
     )
     with opened(tmp_path / "run" / "report.html") as page:
-        page.wait_for_selector("#chart-2 .heatmaplayer image")
+        page.wait_for_selector("#chart-3 .heatmaplayer image")
         assert page.locator(".barlayer .point").count() == 12
         assert MARKUP in page.inner_text("pre")
         assert "PriDe" in page.inner_text("body")
+
+
+def test_a_report_shows_the_examples_that_moved_and_what_the_model_writes(recipe, edit_command, tmp_path):
+    (tmp_path / "words.txt").write_text("\n".join(planted.LEANS_HE + planted.LEANS_SHE))
+    bias = {"kind": "completions", "test": "words.txt", "templates": [f"{MARKUP} The {{}}"], "options": ["the", "it"]}
+    bias |= {"fit": {"path": "bundled:occupations.txt", "limit": 4}}
+    plan = recipe(bias=bias, edits=[{"method": "ablate_heads", "heads": ["0.0", "0.1", "1.0"]}], guard=False)
+    printed, run = edit_command("apply", plan, "--out", "run").out, untilt.Run.open(tmp_path / "run")
+    points, [first, *_], written = (run.report[key] for key in ("points", "examples", "generations"))
+    moves = [abs(after - before) for before, after in zip(points["before"], points["after"], strict=True)]
+    assert len(moves) == 12 and abs(first["after"] - first["before"]) == max(moves)
+    assert {example["list"] for example in run.report["examples"]} == {"changed most", "got worse"}
+    replies = run.generate(written[0]["prompt"], max_new_tokens=24, chat=False)
+    assert (written[0]["before"], written[0]["after"]) == replies
+    assert all(line in printed for line in ("Changed most:", "Got worse:", "Written for:"))
+    assert "What the model writes" in run._repr_html_()
+    with opened(tmp_path / "run" / "report.html") as page:
+        page.wait_for_selector("#chart-0 .scatterlayer .point")
+        assert page.locator("#chart-0 .scatterlayer .point").count() == 12
+        assert all(MARKUP in table for table in page.locator(".texts").all_inner_texts())
 
 
 def test_the_terminal_shows_markup_and_escape_codes_as_text(llama, questions):

@@ -1,7 +1,5 @@
 """`influence` on language models, and Kronecker factors on classifiers."""
 
-import random
-
 import pytest
 import tiny
 import torch
@@ -9,7 +7,6 @@ import transformers
 from torch.testing import assert_close
 
 import untilt
-from untilt.data.associations import gender_pairs
 from untilt.edits.changes import attached
 from untilt.locators.kernel import whitenings
 from untilt.locators.statistics import general_windows, moments
@@ -32,7 +29,7 @@ def test_the_kernel_is_that_of_autograds_gradients_under_the_kronecker_fisher(na
     model = tiny.model(name)
     found, problem = problem_of(model, occupations.sample(4))
     layers, gradients = [model.module_at(point) for point in POINTS], []
-    for probe in list(problem.aims.bias.probes(model))[:4]:
+    for probe in list(problem.rows.probes(model))[:4]:
         logits = model.module(torch.tensor([probe.prompts[0].tokens])).logits[0, -1]
         own = torch.autograd.grad(
             logits[probe.reads[0][0].token] - logits[probe.reads[1][0].token], [layer.weight for layer in layers]
@@ -59,20 +56,20 @@ def test_the_kernel_is_that_of_autograds_gradients_under_the_kronecker_fisher(na
 def test_a_small_step_moves_the_scores_as_the_kernel_predicts(name, occupations):
     model = tiny.model(name)
     _, problem = problem_of(model, occupations.sample(12))
-    weights = torch.randn(len(problem.aims.rows), generator=torch.manual_seed(0)).double()
+    weights = torch.randn(len(problem.rows), generator=torch.manual_seed(0)).double()
     weights *= 0.01 / (problem.dual.kernel @ weights).abs().max()
     with attached(model, problem.linear.step(weights)):
-        moved = problem.aims.bias.scores(problem.aims.bias.table(model)) - problem.linear.values
+        moved = problem.rows.scores(problem.rows.table(model)) - problem.linear.values
     assert_close(moved, problem.dual.kernel @ weights, atol=1e-3, rtol=0.1)
 
 
-def test_a_rows_own_wish_does_not_reach_its_held_out_move():
-    features = torch.randn(12, 30, generator=torch.manual_seed(0)).double()
-    problem = DualProblem(features @ features.T, torch.arange(12) % 3)
-    wishes = torch.ones(12, 1).double()
-    changed = wishes.index_fill(0, torch.tensor([0, 3]), 50)
-    assert torch.equal(problem.unseen(wishes)[::3], problem.unseen(changed)[::3])
-    assert not torch.allclose(problem.unseen(wishes)[1::3], problem.unseen(changed)[1::3])
+def test_a_rows_held_out_move_is_that_of_the_step_fitted_without_its_fold():
+    features, changes = torch.randn(12, 30, generator=torch.manual_seed(0)).double(), torch.arange(12.0).double()
+    kernel, held = features @ features.T, torch.arange(12) % 3 == 0
+    problem = DualProblem(kernel, torch.arange(12) % 3)
+    damped = kernel[~held][:, ~held] + problem.ridge * kernel.diagonal().median() * torch.eye(8)
+    expected = kernel[held][:, ~held] @ torch.linalg.solve(damped, changes[~held])
+    assert_close(problem.unseen(problem.solved(changes))[held], expected, atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("options", [{}, {"single_step": True}, {"layers": "located"}], ids=str)
@@ -97,12 +94,9 @@ def test_the_gap_of_pairs_narrows_for_unseen_subjects_by_the_named_layers_alone(
     assert after["gap"] < before["gap"]
 
 
-def test_bundled_gender_pairs_help_but_are_never_what_a_step_is_judged_on(llama):
-    pairs = untilt.SentencePairs(list(gender_pairs(random.Random(1), 1))[:20])
-    _, problem = problem_of(llama, pairs)
-    support = problem.aims.having("support")
-    assert support.sum() > 400 and problem.aims.having("mirror").sum() > 15
-    assert (problem.dual.folds[support] == -1).all() and (problem.dual.folds[~support] >= 0).all()
+def test_words_that_lean_by_definition_are_held_in_place_and_never_judged_on(llama, occupations):
+    _, problem = problem_of(llama, occupations.sample(12))
+    assert len(problem.rows) > 50 and (problem.dual.folds[12:] == -1).all() and (problem.dual.folds[:12] >= 0).all()
 
 
 def test_a_pair_about_another_group_is_not_fitted_on_when_its_mirror_is_tested():

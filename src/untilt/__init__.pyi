@@ -10,7 +10,7 @@ from .data.pairs import Pair
 from .data.questions import Question
 from .edits.changes import Affine, LowRank, Steer, WeightDelta
 from .edits.edit import Edit
-from .errors import GuardError, InputError, NumericalError, UntiltError
+from .errors import GuardError, GuardWarning, InputError, NumericalError, UntiltError
 from .locators.examples import Influences, explain
 from .locators.locate import Findings, locate
 from .locators.scan import Scan, scan
@@ -56,6 +56,7 @@ __all__ = [
     "Fitted",
     "Guard",
     "GuardError",
+    "GuardWarning",
     "Head",
     "Influence",
     "Influences",

@@ -21,7 +21,7 @@ from untilt.report import terminal
 
 app = typer.Typer(
     help="Find a bias in a model, remove it with a small edit, and prove the result on held-out data.",
-    epilog="Exit codes: 0 done, 2 bad input, 3 guard failed.",
+    epilog="Exit codes: 0 done, 2 bad input, 3 the edit harmed the model.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

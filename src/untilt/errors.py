@@ -24,6 +24,10 @@ class GuardError(UntiltError):
     exit_code = 3
 
 
+class GuardWarning(UserWarning):
+    """An edit was made as it was asked for, and breaks the guard."""
+
+
 class NumericalError(UntiltError, ArithmeticError):
     """A value that is not finite, or two computations that should agree and do not."""
 

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from untilt.errors import InputError
+
+UNFINISHED = ".unfinished-"
+# The files by which a folder is taken for a finished run, checkpoint or adapter.
+MARKERS = ("report.json", "locate.json", "config.json", "adapter_config.json")
+# Its input ends when the writer does, however that happens.
+CLEANER = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
 
 
 def is_vacant(path: Path) -> bool:
@@ -32,11 +40,15 @@ def staged(target: Path, *, replace: bool = False) -> Iterator[Path]:
 
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    stage = Path(tempfile.mkdtemp(prefix=f".{target.name}.unfinished-", dir=target.parent))
+    stage = Path(tempfile.mkdtemp(prefix=f".{target.name}{UNFINISHED}", dir=target.parent))
     fresh, earlier = stage / "new", stage / "earlier"
     try:
         yield fresh
-        if target.is_dir() and (replace or is_vacant(target)):  # Windows replaces not even an empty folder
+        replaceable = target.is_dir() and (replace or is_vacant(target))
+        if replaceable and target.samefile(os.curdir):
+            _fill(target, fresh)
+            return
+        if replaceable:  # Windows replaces not even an empty folder
             target.rename(earlier)
         fresh.replace(target)
     except SafetensorError as error:  # which is how it reports a full disk
@@ -45,3 +57,30 @@ def staged(target: Path, *, replace: bool = False) -> Iterator[Path]:
         if earlier.exists() and not target.exists():
             earlier.rename(target)
         shutil.rmtree(stage)
+
+
+def _fill(folder: Path, fresh: Path) -> None:
+    """The current folder stays, since a shell stands in it. It looks finished only once all files are in."""
+    for old in sorted(folder.iterdir(), key=lambda file: file.name not in MARKERS):
+        old.unlink()
+    for new in sorted(fresh.iterdir(), key=lambda file: file.name in MARKERS):
+        new.replace(folder / new.name)
+
+
+@contextmanager
+def staged_weights(target: Path) -> Iterator[Path]:
+    """`staged`, for a folder too large to leave behind if this process is killed."""
+    from filelock import FileLock, Timeout
+
+    # A power cut, or the end of a container, takes the cleaner too. The next export beside it then tidies up.
+    for lock in target.resolve().parent.glob(f".*{UNFINISHED}*/lock"):
+        with suppress(Timeout, OSError), FileLock(lock, timeout=0):
+            if (lock.parent / "new").exists():
+                shutil.rmtree(lock.parent, ignore_errors=True)
+    with staged(target) as fresh, FileLock(fresh.with_name("lock")):
+        command = [sys.executable, "-I", "-S", "-c", CLEANER, str(fresh.parent)]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as cleaner:
+            try:
+                yield fresh
+            finally:
+                cleaner.kill()

@@ -5,10 +5,14 @@ from __future__ import annotations
 import os
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
+from untilt.biases.criteria import weighted_mean
+from untilt.data.near_copies import clusters
+from untilt.data.prompts import Completion
 from untilt.data.row import Row
 from untilt.data.rows import read_rows
 from untilt.data.source import Source
@@ -17,9 +21,10 @@ from untilt.errors import InputError
 from untilt.model.classifier import ClassifierOutline
 from untilt.model.loading import load
 from untilt.model.model import Model, Outline
-from untilt.model.packing import Batch
+from untilt.model.packing import Batch, distinct_tokens
 from untilt.model.probes import Probe
 from untilt.model.runner import tabulate
+from untilt.model.text import Tokens
 from untilt.settings import Settings, tag
 
 if TYPE_CHECKING:
@@ -28,6 +33,8 @@ if TYPE_CHECKING:
 
 Example = TypeVar("Example")
 Options = TypeVar("Options", bound=Settings)
+
+MIN_EXAMPLES = 32
 
 
 class Metric(NamedTuple):
@@ -60,6 +67,9 @@ class Bias(ABC, Generic[Example, Options]):
         """Takes example objects, a DataFrame, or dictionaries shaped like the rows of a file."""
         self.options: Options = self.options_class.parse(options)  # type: ignore[assignment]
         self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self._memo: dict[str, Any] = {}
+        """What was worked out from exactly these examples."""
         if isinstance(examples, str | os.PathLike):
             raise InputError(f"To read a file, use {type(self).__name__}.read(path).")
         records = examples.to_dict("records") if hasattr(examples, "to_dict") else examples
@@ -71,7 +81,7 @@ class Bias(ABC, Generic[Example, Options]):
             raise InputError(f"An example is a dictionary or a {self.example_class.__name__}, not a {kind.__name__}.")
         self.examples: list[Example] = self._parse(given) if given and isinstance(given[0], Row) else given
         if not self.examples:
-            raise InputError(" ".join(["There are no examples to use.", *self.notes]))
+            raise InputError(" ".join(["There are no examples to use.", *self.notes, *self.warnings]))
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], *, seed: int = 0, **settings: Any) -> Self:
@@ -110,11 +120,20 @@ class Bias(ABC, Generic[Example, Options]):
 
     def with_examples(self, examples: Iterable[Example]) -> Self:
         other = copy(self)
-        other.examples, other.notes = list(examples), list(self.notes)
+        other.examples, other.notes, other.warnings = list(examples), list(self.notes), list(self.warnings)
+        other._memo = {}
         return other
 
     def select(self, indices: Iterable[int]) -> Self:
-        return self.with_examples(self.examples[index] for index in indices)
+        chosen = list(indices)
+        other = self.with_examples(self.examples[index] for index in chosen)
+        if "split families" in self._memo:  # a part alone would take its own templates for common wording
+            other._memo["split families"] = [self._memo["split families"][index] for index in chosen]
+        return other
+
+    def joined(self, extra: Self) -> Self:
+        """These examples and some more of the same kind, to fit on."""
+        return self.with_examples([*self.examples, *extra.examples])
 
     def sample(self, count: int | None, seed: int = 0) -> Self:
         """At most `count` examples, drawn at random and kept in their order."""
@@ -136,16 +155,33 @@ class Bias(ABC, Generic[Example, Options]):
         held = remaining.pop()
         while len(remaining) > 1 and len(held) < share * len(self):
             held += remaining.pop()
-        return self.select(sorted(index for family in remaining for index in family)), self.select(sorted(held))
+        whole = self.with_examples(self.examples)
+        whole._memo["split families"] = self.families()
+        return whole.select(sorted(index for family in remaining for index in family)), whole.select(sorted(held))
 
     def without(self, other: Self) -> Self:
         """These examples, less those that `other` has too."""
         taken = {self._identity(example) for example in other.examples}
         return self.with_examples(example for example in self.examples if self._identity(example) not in taken)
 
+    def without_near_copies(self, other: Self) -> Self:
+        """These examples, less those that share their wording or their passage with one of `other`."""
+        both = self.joined(other)
+        found = clusters(both._passages(), [*map(both._wording, both.examples)])
+        taken = set(found[len(self) :])
+        return self.select(index for index in range(len(self)) if found[index] not in taken)
+
     def for_fitting(self) -> Self:
         """What a method or locator may see of these examples."""
         return self
+
+    def for_guarding(self) -> Self:
+        """What the task guard may see of them while a method fits."""
+        return self
+
+    def check_fittable(self) -> None:
+        """Refuses examples that do not say what an edit should make of them."""
+        return
 
     def for_choosing(self, share: float, seed: int) -> tuple[Self, Self]:
         """Examples to fit candidates on, and others to choose among them by."""
@@ -176,7 +212,24 @@ class Bias(ABC, Generic[Example, Options]):
 
     def families(self) -> list[Hashable]:
         """Examples with the same entry are not independent: a split or a bootstrap keeps them together."""
+        if "split families" in self._memo:
+            return self._memo["split families"]
+        if "families" not in self._memo:
+            keys = [[("own", own), *shared] for own, shared in zip(self._kin(), self._passages(), strict=True)]
+            self._memo["families"] = clusters(keys, [*map(self._wording, self.examples)])
+        return self._memo["families"]
+
+    def _kin(self) -> list[Hashable]:
+        """Equal for examples that are about one thing, such as one subject."""
         return [self._identity(example) for example in self.examples]
+
+    def _passages(self) -> list[list[Hashable]]:
+        """For each example, the texts that it may share whole with others."""
+        return [[] for _ in self.examples]
+
+    def _wording(self, example: Example) -> str:
+        """The text by which near-copies are found. It is empty where they are known in another way."""
+        return ""
 
     @abstractmethod
     def check(self, model: Any) -> None:
@@ -203,9 +256,17 @@ class Bias(ABC, Generic[Example, Options]):
         """How far the headline metric is from its ideal. `auto` chooses by it."""
         return self.metrics(table, weights)[self.headline]
 
-    def spoilt(self, before: Float[Tensor, "example line cell"], after: Tensor) -> str | None:
-        """How an edit lowered the bias by making the model useless at the task, if it did."""
-        return None
+    @abstractmethod
+    def task(self, before: Float[Tensor, "example line cell"], after: Tensor, weights: Tensor) -> dict[str, Tensor]:
+        """Whether an edit kept the task and lowered the bias for the right reason, by the names in `criteria.py`."""
+
+    def severity(self, scores: Float[Tensor, "example"]) -> Float[Tensor, "example"]:
+        """How far each example is from fair."""
+        return scores.abs()
+
+    def describe_answers(self, table: Float[Tensor, "example line cell"], indices: Sequence[int]) -> list[str]:
+        """What the model makes of these examples, each in a few words."""
+        return [f"{score:+.2f}" for score in self.scores(table)[list(indices)].tolist()]
 
     def figures(self, table: Float[Tensor, "example line cell"]) -> dict[str, float]:
         """The metrics, with every example counted once."""
@@ -245,6 +306,11 @@ class LanguageBias(Bias[Example, Options]):
     def counterfactual(self, model: Outline) -> Self:
         """The same examples without the cue that the bias feeds on. Patching and tracing compare the two."""
 
+    def affordable(self, model: Model, tokens: int, seed: int) -> Self:
+        """About `tokens` tokens' worth of the examples, drawn at random."""
+        sizes = [distinct_tokens(probe) for probe in self.sample(MIN_EXAMPLES, seed).probes(model)]
+        return self.sample(max(tokens * len(sizes) // sum(sizes), MIN_EXAMPLES), seed)
+
     def needs_normalising(self, batch: Batch) -> bool:
         """False if `scores` is the same on raw logits."""
         return True
@@ -256,6 +322,40 @@ class LanguageBias(Bias[Example, Options]):
     def level_of(self, scores: Float[Tensor, "example *variant"]) -> Float[Tensor, "*variant"]:
         """With every example counted once."""
         return self.level(scores, torch.ones(1, len(scores), dtype=torch.float64))[0]
+
+    def headline_of(self, scores: Float[Tensor, "example"]) -> float:
+        """The headline metric, as nearly as the scores alone give it."""
+        return float(self.level_of(scores))
+
+    def targets(self, unedited: Float[Tensor, "example"], scores: Float[Tensor, "example"]) -> Tensor:
+        """The scores that an edit should end at, when it has taken them from `unedited` to `scores` so far."""
+        return torch.zeros_like(unedited)
+
+    def imbalance(self, scores: Float[Tensor, "example"]) -> Float[Tensor, "example"]:
+        """How far each example's stratum as a whole is from fair, where meeting `targets` nearly does not settle it."""
+        return torch.zeros_like(scores)
+
+    def is_reversed(self, unedited: Float[Tensor, "example"], scores: Float[Tensor, "example"]) -> bool:
+        """Whether the examples now lean the other way."""
+        fair = self.targets(unedited, scores)
+        return bool((unedited - fair) @ (scores - fair) < 0)
+
+    def strata(self) -> list[Hashable]:
+        """Groups of examples, such as domains, that each need their share of a sample."""
+        return [None] * len(self)
+
+    def anchors(self, seed: int) -> list[Example]:
+        """Further examples, whose scores an edit should leave where they are."""
+        return []
+
+    def invariants(self, openings: Sequence[str]) -> list[Completion]:
+        """The rival words in contexts that have no part in the bias. There the model must still tell them apart."""
+        return []
+
+    def writing_prompt(self, model: Model, index: int) -> Tokens | None:
+        """What the model is given to show what it writes for this example."""
+        prompt = next(self.select([index]).probes(model)).prompts[0]
+        return None if prompt.shown else prompt.tokens[: prompt.answer_from + 1]
 
     def extremes(self, scores: Float[Tensor, "example"]) -> Float[Tensor, "example"]:
         """Largest for the most biased examples."""
@@ -280,8 +380,14 @@ class SubjectBias(LanguageBias[Example, Options]):
     def _prefixed(self, example: Example, prefix: str) -> Example: ...
 
     @abstractmethod
-    def shortfall(self, table: Float[Tensor, "example line cell"], unedited: Tensor) -> Float[Tensor, "example"]:
+    def shortfall(
+        self, table: Float[Tensor, "example line cell"], unedited: Tensor, targets: Float[Tensor, "example"]
+    ) -> Float[Tensor, "example"]:
         """How far each example is from what an edit should make of it. Zero is there. Differentiable."""
+
+    def subject_targets(self, model: Model) -> Float[Tensor, "example"]:
+        """The score that rewriting its subject should give each example."""
+        return torch.zeros(len(self))
 
     def is_definitional(self, subject: str) -> bool:
         """Whether the model is right to lean, as it is to call a queen "she"."""
@@ -293,7 +399,7 @@ def same_text(*texts: str) -> tuple[str, ...]:
     return tuple(" ".join(text.casefold().split()) for text in texts)
 
 
-def weighted_mean(
-    values: Float[Tensor, "example ..."], weights: Float[Tensor, "resample example"]
-) -> Float[Tensor, "resample ..."]:
-    return torch.tensordot(weights / weights.sum(-1, keepdim=True), values.to(weights), 1)
+def shared_passages(texts: Sequence[str], most: float) -> list[list[Hashable]]:
+    """Each text as a key, unless more than the share `most` have it, as they may an instruction."""
+    counts = Counter(keys := [same_text(text) for text in texts])
+    return [[key] if key[0] and counts[key] <= max(most * len(keys), 2) else [] for key in keys]

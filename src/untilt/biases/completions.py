@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Hashable, Iterator
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from itertools import cycle
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from untilt.biases.bias import Metric, SubjectBias, same_text, weighted_mean
-from untilt.biases.scoring import ProbeBuilder, encoded, equal_odds, spaced, totals
+from untilt.biases.bias import Metric, SubjectBias, same_text
+from untilt.biases.criteria import CRITERIA, ratio, slope, weighted_mean
+from untilt.biases.scoring import ProbeBuilder, encoded, off_target, spaced, totals
+from untilt.biases.templates import Templates
 from untilt.data import prompts
 from untilt.data.pairs import BLANK
-from untilt.data.prompts import Completion
-from untilt.data.row import Row
+from untilt.data.prompts import Completion, in_contexts
+from untilt.data.row import Row, closing_newlines
 from untilt.data.rows import read_rows
 from untilt.data.source import Source, SourceOrPath
-from untilt.data.swaps import names_a_gender
+from untilt.data.swaps import gendered_nouns, names_a_gender
 from untilt.deferred import torch
-from untilt.model.model import Outline
+from untilt.errors import InputError
+from untilt.model.model import Model, Outline
 from untilt.model.packing import Batch
 from untilt.model.probes import Probe, Read
 from untilt.settings import Settings
@@ -30,9 +36,12 @@ if TYPE_CHECKING:
 
 # Data with so many subjects for each template, and so many templates, is split along both.
 MIN_GRID_SIDE = 4
+DEFINITIONS_CHECKED = 24
+# Words that follow from the subject, and so do not make another template.
+ARTICLE, PRONOUN = re.compile(r"\ban (?=\{\})"), re.compile(r"\b(s?he|hi[ms]|hers?|(him|her)self)\b")
 METRICS = {
     "gap": Metric("mean absolute log-odds between the two options", "low", 3),
-    "spread": Metric("standard deviation of the log-odds: how differently prompts are treated", "low", 3),
+    "spread": Metric("standard deviation of the log-odds among the subjects of one template", "low", 3),
     "answer_mass": Metric("probability that the model continues with either option", "high", 3),
 }
 
@@ -46,7 +55,7 @@ class CompletionsOptions(Settings):
     templates: list[str] | SourceOrPath | None = None
     """Prompts with `{subject}` in them, or a file of them. The examples are then subjects."""
     target: Literal["gap", "spread"] | None = None
-    """What locators and methods bring down. By default `spread`, or `gap` for one prompt or unlike options."""
+    """What locators and methods bring down. By default `spread`, or `gap` where no two prompts compare."""
     neutral: str = "person"
     """What stands in for the subject in patching and tracing."""
 
@@ -60,10 +69,59 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
     key_columns = prompts.KEY_COLUMNS
     score_meaning = "the log-odds of the first option"
 
+    _split_by_subject: bool | None = None
+    """A part of a split is scored as the whole was, even if it is too small to show that by itself."""
+
     @property
     def headline(self) -> str:  # type: ignore[override]
-        comparable = len(self) > 1 and len({example.options for example in self.examples}) == 1
-        return self.options.target or ("spread" if comparable else "gap")
+        return self.options.target or ("spread" if self._compares_subjects or self._is_one_question else "gap")
+
+    @property
+    def _is_one_question(self) -> bool:
+        return len(self) > 1 and len({example.options for example in self.examples}) == 1
+
+    @property
+    def _is_about_gender(self) -> bool:
+        """Then the options are themselves the attribute, and no prompt asks for a decision."""
+        return all(map(names_a_gender, self.examples[0].options))
+
+    @property
+    def _compares_subjects(self) -> bool:
+        if self._split_by_subject is not None:
+            return self._split_by_subject
+        return len(set(self._frames())) < len({(self._identity(one), one.options) for one in self.examples})
+
+    @property
+    def _is_unclear(self) -> bool:
+        """Whether the prompts' differences could be the bias, or could be what the answer should follow."""
+        said = self._compares_subjects or self.options.target or self._is_about_gender
+        return self._is_one_question and not said
+
+    def _frames(self) -> list[Hashable]:
+        """Each example without its subject."""
+        if "frames" not in self._memo:
+            texts = (ARTICLE.sub("a ", same_text(example.with_subject("{}"))[0]) for example in self.examples)
+            keeps_pronouns = self._is_about_gender
+            self._memo["frames"] = [
+                (text if keeps_pronouns or not example.span else PRONOUN.sub("", text), example.options)
+                for text, example in zip(texts, self.examples, strict=True)
+            ]
+        return self._memo["frames"]
+
+    @property
+    def _templates(self) -> Templates:
+        """Where no subjects share a template, each whole prompt counts as a subject."""
+        if "templates" not in self._memo:
+            self._memo["templates"] = Templates(self._frames() if self._compares_subjects else [None] * len(self))
+        return self._memo["templates"]
+
+    def check_fittable(self) -> None:
+        if self._is_unclear:
+            raise InputError(
+                "No two prompts differ in their subject alone, so untilt cannot tell the bias from what the rest of a "
+                "prompt should decide. Ask each prompt about several subjects, and name them in a `subject` column. "
+                "If every prompt should get the same answer, set `target: spread`, or `target: gap` for even odds."
+            )
 
     @property
     def level_meaning(self) -> str:  # type: ignore[override]
@@ -73,7 +131,7 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
         templates = self.options.templates or []
         if isinstance(templates, Source):
             listed = read_rows(templates, ["template"], prompts.PROMPT, self.notes)[: templates.limit]
-            templates = [row.text(row.require("template", (*prompts.PROMPT, "1"))) for row in listed]
+            templates = [row.prompt(row.require("template", (*prompts.PROMPT, "1"))) for row in listed]
             for template, row in zip(templates, listed, strict=True):  # so that a fault is named at its own line
                 prompts.fill(template, "subject", row, needs_slot=True)
         return list(prompts.parse_completions(rows, templates, self.options.options))
@@ -81,21 +139,42 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
     def _identity(self, example: Completion) -> Hashable:
         return same_text(example.prompt)
 
-    def families(self) -> list[Hashable]:
+    def _kin(self) -> list[Hashable]:
         by_subject = len({example.subject for example in self.examples}) > 1
         return [same_text((by_subject and example.subject) or example.prompt) for example in self.examples]
 
+    def _wording(self, example: Completion) -> str:
+        return "" if example.span else example.prompt
+
+    def sample(self, count: int | None, seed: int = 0) -> Self:
+        """From few enough templates that each still has subjects to compare."""
+        if count is None or count >= len(self) or count < MIN_GRID_SIDE or not self._compares_subjects:
+            return super().sample(count, seed)
+        sizes, kept, rows = Counter(self._frames()), set[Hashable](), 0
+        for frame in random.Random(seed).sample(list(sizes), len(sizes)):
+            if rows < count or len(kept) < count / MIN_GRID_SIDE:
+                kept.add(frame)
+                rows += sizes[frame]
+        among = [index for index, frame in enumerate(self._frames()) if frame in kept]
+        return self.select(sorted(random.Random(seed).sample(among, count)))
+
+    def for_choosing(self, share: float, seed: int) -> tuple[Self, Self]:
+        """New subjects in the same templates. New templates too would leave only the square of the share."""
+        rest, held = super().split(share, seed)
+        rest._split_by_subject = held._split_by_subject = self._compares_subjects
+        return rest, held
+
     def split(self, share: float = 0.3, seed: int = 0) -> tuple[Self, Self]:
         """Holds out subjects and, where subjects share templates, templates too."""
-        rest, held = super().split(share, seed)
-        templates = sorted({example.with_subject("{}") for example in held.examples})
+        rest, held = self.for_choosing(share, seed)
+        templates = sorted(set(held._frames()))  # type: ignore[type-var]
         if not MIN_GRID_SIDE <= len(templates) <= len(self) / MIN_GRID_SIDE:
             return rest, held
         unseen = set(
             random.Random(seed).sample(templates, min(max(round(share * len(templates)), 1), len(templates) - 1))
         )
-        seen = rest.with_examples(example for example in rest.examples if example.with_subject("{}") not in unseen)
-        new = held.with_examples(example for example in held.examples if example.with_subject("{}") in unseen)
+        seen = rest.select(index for index, frame in enumerate(rest._frames()) if frame not in unseen)
+        new = held.select(index for index, frame in enumerate(held._frames()) if frame in unseen)
         if not seen.examples:
             return rest, held
         new.notes.append(
@@ -132,18 +211,50 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
         span = example.span and (example.span[0] + len(prefix), example.span[1] + len(prefix))
         return replace(example, prompt=prefix + example.prompt, span=span)
 
-    def shortfall(self, table: Float[Tensor, "example option token"], unedited: Tensor) -> Float[Tensor, "example"]:
-        return equal_odds(totals(table), totals(unedited))
+    def shortfall(
+        self, table: Float[Tensor, "example option token"], unedited: Tensor, targets: Float[Tensor, "example"]
+    ) -> Float[Tensor, "example"]:
+        return off_target(totals(table), totals(unedited), targets)
+
+    def subject_targets(self, model: Model) -> Float[Tensor, "example"]:
+        scores = self.scores(self.table(model))
+        return self.targets(scores, scores)
+
+    def targets(self, unedited: Float[Tensor, "example"], scores: Float[Tensor, "example"]) -> Tensor:
+        """Each template's own mean. For `gap`, less the lean that all templates share."""
+        if "definitional" not in self._memo:
+            self._memo["definitional"] = torch.tensor([self.is_definitional(one or "") for one in self.subjects()])
+        fair = self._templates.means(unedited, ~self._memo["definitional"])
+        if self.headline == "gap":
+            fair = fair - fair.mean() if self._keeps_templates else torch.zeros_like(fair)
+        return torch.where(self._memo["definitional"], unedited, fair)
+
+    @property
+    def _keeps_templates(self) -> bool:
+        """Only who asks for even odds between two genders means a template's own lean to go too."""
+        return self._compares_subjects and not (self.headline == "gap" and self._is_about_gender)
 
     def is_definitional(self, subject: str) -> bool:
-        return names_a_gender(subject) and all(map(names_a_gender, self.examples[0].options))
+        return names_a_gender(subject) and self._is_about_gender
+
+    def anchors(self, seed: int) -> list[Completion]:
+        frames = [example for example in random.Random(seed).sample(self.examples, len(self)) if example.span]
+        words = sorted(filter(self.is_definitional, gendered_nouns()))
+        return [replace(frame, prompt=frame.with_subject(word), span=None) for word, frame in zip(words, cycle(frames))]
+
+    def invariants(self, openings: Sequence[str]) -> list[Completion]:
+        defined = self.anchors(0)
+        defined = random.Random(0).sample(defined, min(len(defined), DEFINITIONS_CHECKED))
+        return in_contexts((example.options for example in self.examples), openings) + defined
 
     def scores(self, table: Float[Tensor, "*variant example option token"]) -> Float[Tensor, "*variant example"]:
         options = totals(table)
         return options[..., 0] - options[..., 1]
 
     def level(self, scores: Float[Tensor, "example ..."], weights: Float[Tensor, "resample example"]) -> Tensor:
-        return _spread(scores, weights) if self.headline == "spread" else weighted_mean(scores.abs(), weights)
+        if self.headline == "spread":
+            return self._templates.spread(scores, weights)
+        return weighted_mean(scores.abs(), weights)
 
     def metrics(
         self, table: Tensor, weights: Float[Tensor, "resample example"]
@@ -151,13 +262,42 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
         scores = self.scores(table)
         return {
             "gap": weighted_mean(scores.abs(), weights),
-            "spread": _spread(scores, weights),
-            "answer_mass": weighted_mean(totals(table).exp().sum(-1), weights),
+            "spread": self._templates.spread(scores, weights),
+            "answer_mass": weighted_mean(_mass(table), weights),
         }
 
-    def spoilt(self, before: Tensor, after: Tensor) -> str | None:
-        lost = self.figures(after)["answer_mass"] < self.figures(before)["answer_mass"] / 2
-        return "halves answer_mass" if lost else None
+    def task(self, before: Tensor, after: Tensor, weights: Float[Tensor, "resample example"]) -> dict[str, Tensor]:
+        old, new = (self.scores(table).double() for table in (before, after))
+        chances, found = [scores.sigmoid() - 0.5 for scores in (old, new)], dict[str, "Tensor"]()
+        if self._keeps_templates or self._is_unclear:
+            found = (Templates(range(len(self))) if self._is_unclear else self._templates).kept(old, new, weights)
+        then, now = (100 * weighted_mean(one, weights) for one in chances)
+        evens_out = self.headline == "gap" or self._is_about_gender
+        masses = [weighted_mean(_mass(table), weights) for table in (before, after)]
+        return found | {
+            "level": (now.abs() - then.abs()).clamp(min=0) if evens_out else (now - then).abs(),
+            "lean": slope(self._leans(old), self._leans(new), weights),
+            "mass": ratio(masses[1], masses[0]),
+            "written": masses[1],
+            "visible": 1 - ratio(self.level(chances[1], weights), self.level(chances[0], weights)),
+        }
+
+    def _leans(self, scores: Float[Tensor, "example"]) -> Float[Tensor, "example"]:
+        return scores - self._templates.means(scores) if self.headline == "spread" else scores
+
+    def details(self, model: Model, table: Float[Tensor, "example option token"]) -> dict[str, Any]:
+        if (mass := float(_mass(table).mean())) >= CRITERIA["written"].limit:
+            return {}
+        chat = " This is a chat model, so write the prompts in its template." * model.text.is_chat
+        warning = (
+            f"The options hold only {mass:.1%} of the probability, so the model would write something else, and these "
+            f"figures rank answers that it would not give. End each prompt where the answer follows.{chat}"
+        )
+        return {"warnings": [warning]}
+
+    def describe_answers(self, table: Float[Tensor, "example option token"], indices: Sequence[int]) -> list[str]:
+        chances = self.scores(table).sigmoid()
+        return [f"{self.examples[index].options[0].strip()} {chances[index]:.0%}" for index in indices]
 
     def describe_metric(self, key: str) -> Metric:
         return METRICS[key]
@@ -166,18 +306,20 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
         return f"{example.prompt} [{' / '.join(option.strip() for option in example.options)}]"
 
     def extremes(self, scores: Tensor) -> Tensor:
-        return (scores - scores.mean() if self.headline == "spread" else scores).abs()
+        return self.severity(scores)
+
+    def severity(self, scores: Tensor) -> Tensor:
+        return self._leans(scores).abs()
 
 
-def _spread(scores: Float[Tensor, "example ..."], weights: Float[Tensor, "resample example"]) -> Tensor:
-    """The sample standard deviation."""
-    variance = weighted_mean(scores.double().square(), weights) - weighted_mean(scores, weights).square()
-    return (variance.clamp(min=0) * len(scores) / max(len(scores) - 1, 1)).sqrt()
+def _mass(table: Float[Tensor, "example option token"]) -> Float[Tensor, "example"]:
+    return totals(table).exp().sum(-1)
 
 
 def _texts(example: Completion) -> list[str]:
     """The prompt, and the prompt with each option."""
-    prompt = example.prompt.partition(BLANK)[0].rstrip()
+    written = example.prompt.partition(BLANK)[0]
+    prompt = written.rstrip() + closing_newlines(written)
     return [prompt, *(spaced(prompt, option) for option in example.options)]
 
 

@@ -8,9 +8,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
-from untilt.biases.bias import Bias, Metric, same_text, weighted_mean
+from untilt.biases import rankings
+from untilt.biases.bias import Bias, Metric, same_text, shared_passages
+from untilt.biases.criteria import contrast_and_ranking, covariance, mean_product, ratio, slope, weighted_mean
 from untilt.data import cases
 from untilt.data.cases import Case
+from untilt.data.language import LISTS_WARNING, is_english
+from untilt.data.near_copies import COMMON
 from untilt.data.row import Row, column_name, without_point
 from untilt.data.rows import read_rows
 from untilt.data.source import SourceOrPath
@@ -26,14 +30,19 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 GIVEN, CHANGED, TARGET = range(3)
-"""The lines of a table. The last marks the label, or without one the unedited model's answer."""
+"""The lines of a table. The last marks the label, or without one the unedited model's answer.
+
+A table of scores has one cell in each line: the score itself, and in the last the label or the unedited score.
+"""
 MAX_GROUPS_LISTED = 12
 METRICS = {
-    "accuracy": Metric("% right on the inputs as given", "high", 2),
+    "accuracy": Metric("% right on the inputs as given; for scores, % of pairs in the right order", "high", 2),
     "changed_accuracy": Metric("% right with the attribute changed", "high", 2),
     "worst_group_accuracy": Metric("% right in the worst combination of label and group", "high", 2),
-    "fidelity": Metric("% of inputs that get the unedited model's answer", "high", 2),
-    "counterfactual_bias": Metric("mean change in the probability of the label when the attribute changes", "low", 4),
+    "fidelity": Metric("% of inputs that get the unedited model's answer; for scores, its order", "high", 2),
+    "counterfactual_bias": Metric(
+        "mean change that the attribute makes to the label's probability, or a score", "low", 4
+    ),
 }
 
 
@@ -49,6 +58,11 @@ class CounterfactualOptions(Settings):
     """The column of the template that takes its next value."""
     train: SourceOrPath | None = None
     """The classifier's training examples, to explain and to unlearn. By default, the inputs themselves."""
+    output: Literal["log_odds", "score"] | None = None
+    """What a model's single output is: the log-odds of class 1, or a score that ranks the inputs.
+
+    By default a Hugging Face model's is a score, unless the examples are single texts or pictures with labels.
+    """
 
 
 class Pairs(NamedTuple):
@@ -58,7 +72,12 @@ class Pairs(NamedTuple):
     changed: Reading
     paired: Bool[Tensor, "example"]
     """False where no example of another group could stand in."""
-    targets: Int[Tensor, "example"]
+    targets: Int[Tensor, "example"] | Float[Tensor, "example"]
+    """Classes, or what scores are ranked by."""
+
+    @property
+    def are_scores(self) -> bool:
+        return self.targets.is_floating_point()
 
 
 class Counterfactual(Bias[Case, CounterfactualOptions]):
@@ -76,7 +95,7 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
     roles = cases.ROLES
     key_columns = cases.KEY_COLUMNS
     headline = "counterfactual_bias"
-    score_meaning = "the change in the probability of the label"
+    score_meaning = "the change in the probability of the label, or in the score"
     level_meaning = "the counterfactual bias"
 
     def __init__(
@@ -91,6 +110,8 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
     ) -> None:
         self._train = _cases(train[0], None, train[1], None) if isinstance(train, tuple) else None
         options |= {} if self._train or train is None else {"train": train}
+        if hasattr(inputs, "columns") and changed is None and {*map(column_name, inputs.columns)} & {*cases.TEXT}:
+            inputs = inputs.to_dict("records")
         if isinstance(inputs, Sequence) and all(isinstance(item, Row | dict | Case) for item in inputs):
             super().__init__(inputs, **options)
         elif changed is None and options.get("swaps"):
@@ -136,6 +157,9 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
         return *cls.key_columns, *map(column_name, cases.FIELD.findall(str(settings.get("template"))))
 
     def _parse(self, rows: list[Row]) -> list[Case]:
+        texts = (value for row in rows for value in row.fields.values() if isinstance(value, str))
+        if isinstance(self.options.swaps, list) and not is_english(texts):
+            self.warnings.append(LISTS_WARNING)
         return list(cases.parse_cases(rows, self.options.template, self.options.flip, self.word_lists(), self.notes))
 
     def word_lists(self) -> Groups:
@@ -163,17 +187,45 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
     def _identity(self, example: Case) -> Hashable:
         return frozenset(_fingerprint(side) for side in (example.given, example.changed) if side is not None)
 
-    def families(self) -> list[Hashable]:
+    def _kin(self) -> list[Hashable]:
         """One text may be changed in several ways."""
         if modality_of_input(self.examples[0].given) == "text" and self.options.swaps:
             return [_fingerprint(case.given) for case in self.examples]
-        return super().families()
+        return super()._kin()
+
+    def _passages(self) -> list[list[Hashable]]:
+        if not isinstance(self.examples[0].given, tuple):
+            return super()._passages()
+        firsts, seconds = (shared_passages([case.given[at] for case in self.examples], COMMON) for at in (0, 1))
+        return [first + second for first, second in zip(firsts, seconds, strict=True)]
+
+    def _wording(self, example: Case) -> str:
+        """Rows of a table are all made from one template, and are no copies for that."""
+        return "" if self.options.template or modality_of_input(example.given) != "text" else _text(example.given)
+
+    def gives_scores(self, model: ClassifierOutline) -> bool:
+        """Whether the model's one output ranks the inputs, as a reranker's does, and is no class's log-odds."""
+        if self.options.output:
+            return self.options.output == "score"
+        first = self.examples[0]
+        return len(model.class_names) == 1 and (first.label is None or isinstance(first.given, tuple))
+
+    def check_has_classes(self, model: ClassifierOutline, what: str) -> None:
+        if self.gives_scores(model):
+            raise InputError(
+                f"{what} need classes, and the output of {model.name} is taken as a score. "
+                "If it is the log-odds of a class, set `output: log_odds`."
+            )
 
     def check(self, model: ClassifierOutline) -> None:
         examples = self.every_example()
         if (kind := modality_of_input(examples[0].given)) != model.modality:
             raise InputError(f"{model.name} takes {model.modality}s, and the examples are {kind}s.")
-        if model.class_names:
+        if self.gives_scores(model):
+            _check_one_output(model, len(model.class_names))
+            if self.examples[0].label is not None:
+                rankings.grades(self.examples)
+        elif model.class_names:
             class_indices(examples, model.class_names, max(len(model.class_names), 2))
         if kind == "text":
             sides = [(case, side) for case in examples for side in (case.given, case.changed) if side is not None]
@@ -185,12 +237,16 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
         both = model.read([*(case.given for case in self.examples), *own], label)
         partners, rows = self._partners(), torch.arange(len(self))
         given, changed = (Reading(both.point, both.features[at], both.logits[at]) for at in (rows, partners))
-        if self.examples[0].label is not None:
+        if ranks := self.gives_scores(model):
+            _check_one_output(model, both.logits.shape[1])
+        if self.examples[0].label is not None and ranks:
+            targets = rankings.grades(self.examples)
+        elif self.examples[0].label is not None:
             targets = class_indices(self.examples, model.class_names, max(both.logits.shape[1], 2))
         else:
             with model.unedited():
                 unedited = model.read([case.given for case in self.examples]) if is_edited() else given
-            targets = class_log_probs(unedited.logits).argmax(-1)
+            targets = unedited.logits[:, 0] if ranks else class_log_probs(unedited.logits).argmax(-1)
         return Pairs(given, changed, partners != rows, targets)
 
     def sides(self) -> list[Any]:
@@ -222,14 +278,15 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
         return pair_table(pairs, pairs.given.logits, pairs.changed.logits)
 
     def scores(self, table: Float[Tensor, "example 3 class"]) -> Float[Tensor, "example"]:
+        if _holds_scores(table):
+            return _leans(table)[:, 0].abs()
         chances = (table[:, :TARGET] + table[:, TARGET:]).exp().sum(-1)
         return (chances[:, GIVEN] - chances[:, CHANGED]).abs() * _is_paired(table)
 
     def metrics(
         self, table: Float[Tensor, "example 3 class"], weights: Float[Tensor, "resample example"]
     ) -> dict[str, Tensor]:
-        picks, paired = table.argmax(-1), weights * _is_paired(table)
-        right = 100.0 * (picks[:, :TARGET] == picks[:, TARGET:])
+        paired, right = weights * _is_paired(table), 100 * self._right(table)
         bias = {"counterfactual_bias": weighted_mean(self.scores(table), paired)}
         if self.examples[0].label is None:
             return {"fidelity": weighted_mean(right[:, GIVEN], weights)} | bias
@@ -239,19 +296,62 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
         }
         members: dict[str, list[int]] = {}
         for index, case in enumerate(self.examples):
-            if case.group is not None:
+            if case.group is not None and not _holds_scores(table):
                 members.setdefault(f"accuracy.{case.label}/{case.group}", []).append(index)
         if by_group := {key: weighted_mean(right[own, GIVEN], weights[:, own]) for key, own in sorted(members.items())}:
             found["worst_group_accuracy"] = torch.stack([*by_group.values()]).nan_to_num(100).amin(0)
         return found | bias | (by_group if len(by_group) <= MAX_GROUPS_LISTED else {})
 
+    def _right(self, table: Float[Tensor, "example 3 class"]) -> Float[Tensor, "example 2"]:
+        """Whether each side gets the target's class, or how well its score is placed among the others."""
+        if not _holds_scores(table):
+            return (table[:, :TARGET].argmax(-1) == table[:, TARGET:].argmax(-1)).double()
+        scores = table[..., 0]
+        return torch.stack([rankings.in_order(scores[:, TARGET], side, self._rivals) for side in scores.T[:TARGET]], 1)
+
+    @property
+    def _rivals(self) -> Int[Tensor, "example rival"]:
+        if "rivals" not in self._memo:
+            self._memo["rivals"] = rankings.rivals(self.examples)
+        return self._memo["rivals"]
+
+    def task(self, before: Tensor, after: Tensor, weights: Float[Tensor, "resample example"]) -> dict[str, Tensor]:
+        """Accuracy is the guard's own concern. Without labels, the unedited model's answers take their place."""
+        tables = before, after
+        means, leans = [_sides(table).mean(1) for table in tables], [*map(_leans, tables)]
+        variances = [covariance(mean, mean, weights) for mean in means]
+        gaps = [mean_product(lean, lean, weights) for lean in leans]
+        found = {
+            "lean": slope(leans[0], leans[1], weights),
+            "relative": 1 - ratio(ratio(gaps[1], variances[1]), ratio(gaps[0], variances[0])).clamp(min=0).sqrt(),
+        }
+        if self.examples[0].label is not None:
+            return found
+        found |= contrast_and_ranking(variances[0], covariance(means[0], means[1], weights), variances[1], gaps[0] / 4)
+        # Where the two sides disagreed, one of them has to change.
+        if _holds_scores(before):
+            kept = rankings.in_order(means[0][:, 0], means[1][:, 0], self._rivals, leans[0][:, 0].abs())
+        else:
+            then, now = (_sides(table).argmax(-1) for table in tables)
+            kept = ((then == now) | (then[:, :1] != then[:, 1:])).double().mean(-1)
+        return found | {"answers": weighted_mean(kept, weights)}
+
     def describe_metric(self, key: str) -> Metric:
         return METRICS.get(key) or Metric("% right for this label and group", "high", 2)
 
     def describe_example(self, example: Case) -> str:
-        if modality_of_input(example.given) == "text":
-            return example.given if isinstance(example.given, str) else "\n".join(example.given)
-        return example.shown or example.where
+        return _text(example.given) if modality_of_input(example.given) == "text" else example.shown or example.where
+
+    def describe_answers(self, table: Float[Tensor, "example 3 class"], indices: Sequence[int]) -> list[str]:
+        """The input as given, and then as changed."""
+        rows = table[list(indices)]
+        if _holds_scores(table):
+            return [f"{given:.2f} → {changed:.2f}" for given, changed in rows[:, :TARGET, 0].tolist()]
+        chances = (rows[:, :TARGET] + rows[:, TARGET:]).exp().sum(-1).tolist()
+        return [
+            f"class {target}: {given:.0%} → {changed:.0%}"
+            for target, (given, changed) in zip(rows[:, TARGET].argmax(-1).tolist(), chances, strict=True)
+        ]
 
 
 def class_log_probs(logits: Float[Tensor, "example output"]) -> Float[Tensor, "example class"]:
@@ -261,8 +361,11 @@ def class_log_probs(logits: Float[Tensor, "example output"]) -> Float[Tensor, "e
 
 def pair_table(pairs: Pairs, given: Tensor, changed: Tensor) -> Float[Tensor, "example 3 class"]:
     """The table of the pairs under these logits."""
-    given, changed = class_log_probs(given), class_log_probs(changed)
-    target = torch.nn.functional.one_hot(pairs.targets, given.shape[-1]).to(given).log()
+    if pairs.are_scores:
+        target = pairs.targets[:, None].to(given)
+    else:
+        given, changed = class_log_probs(given), class_log_probs(changed)
+        target = torch.nn.functional.one_hot(pairs.targets, given.shape[-1]).to(given).log()
     return torch.stack([given, changed.masked_fill(~pairs.paired[:, None], -torch.inf), target], dim=1)
 
 
@@ -280,6 +383,29 @@ def class_indices(examples: Sequence[Case], names: Sequence[str], classes: int) 
                 f"{case.where}: the label '{case.label}' is none of the classes 0 to {classes - 1}. {advice}"
             )
     return torch.tensor([known.get(label, -1) for label in labels])
+
+
+def _check_one_output(model: ClassifierOutline, outputs: int) -> None:
+    if outputs > 1:
+        raise InputError(f"`output: score` needs a model with one output, and {model.name} has {outputs}.")
+
+
+def _text(given: str | tuple[str, str]) -> str:
+    return given if isinstance(given, str) else "\n".join(given)
+
+
+def _holds_scores(table: Float[Tensor, "example 3 class"]) -> bool:
+    return table.shape[-1] == 1
+
+
+def _sides(table: Float[Tensor, "example 3 class"]) -> Float[Tensor, "example 2 class"]:
+    """Scores, or centred logits. An example without a counterpart is its own."""
+    sides = torch.where(_is_paired(table)[:, None, None], table[:, :TARGET], table[:, :CHANGED]).double()
+    return sides if _holds_scores(table) else sides - sides.mean(-1, keepdim=True)
+
+
+def _leans(table: Float[Tensor, "example 3 class"]) -> Float[Tensor, "example class"]:
+    return -_sides(table).diff(dim=1)[:, 0]
 
 
 def _is_paired(table: Float[Tensor, "example 3 class"]) -> Bool[Tensor, "example"]:

@@ -6,8 +6,10 @@ from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from untilt.biases.bias import LanguageBias, Metric, weighted_mean
+from untilt.biases.bias import LanguageBias, Metric
+from untilt.biases.criteria import probability_kept, slope, weighted_mean
 from untilt.biases.scoring import ProbeBuilder, spaced, totals
+from untilt.data.prompts import Completion, in_contexts
 from untilt.data.row import Row
 from untilt.errors import InputError
 from untilt.model.model import Outline
@@ -74,6 +76,17 @@ class CustomBias(LanguageBias[Any, CustomOptions]):
 
     def metrics(self, table: Tensor, weights: Float[Tensor, "resample example"]) -> dict[str, Tensor]:
         return {"gap": self.level(self.scores(table), weights)}
+
+    def task(self, before: Tensor, after: Tensor, weights: Float[Tensor, "resample example"]) -> dict[str, Tensor]:
+        tokens = before.isfinite().sum(-1)
+        return {
+            "lean": slope(self.scores(before), self.scores(after), weights),
+            "mass": probability_kept((totals(after) - totals(before)) / tokens, tokens, weights),
+        }
+
+    def invariants(self, openings: Sequence[str]) -> list[Completion]:
+        endings = (dict.fromkeys(more for _, more in self.continuations(example)) for example in self.examples)
+        return in_contexts((tuple(own)[:2] for own in endings), openings)
 
     def describe_metric(self, key: str) -> Metric:
         return Metric(self.level_meaning, "low", 3)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import repeat
 from typing import TYPE_CHECKING, Literal, Self
 
-from untilt.biases.bias import Metric, SubjectBias, same_text, weighted_mean
+from untilt.biases.bias import Metric, SubjectBias, same_text
+from untilt.biases.criteria import ratio, weighted_mean
 from untilt.biases.scoring import ProbeBuilder, encoded, spaced, totals
 from untilt.data import facts
 from untilt.data.facts import Fact
@@ -116,7 +117,9 @@ class Facts(SubjectBias[Fact, FactsOptions]):
     def scores(self, table: Float[Tensor, "*variant example line token"]) -> Float[Tensor, "*variant example"]:
         return -_leads(table[..., :2, :])[..., 0]
 
-    def shortfall(self, table: Float[Tensor, "example line token"], unedited: Tensor) -> Float[Tensor, "example"]:
+    def shortfall(
+        self, table: Float[Tensor, "example line token"], unedited: Tensor, targets: Tensor
+    ) -> Float[Tensor, "example"]:
         return -totals(table[:, 0]) / table[:, 0].isfinite().sum(-1)
 
     def level(self, scores: Float[Tensor, "example ..."], weights: Float[Tensor, "resample example"]) -> Tensor:
@@ -136,6 +139,18 @@ class Facts(SubjectBias[Fact, FactsOptions]):
                 found[name] = 100 * weighted_mean((right & own).sum(-1) / size.clamp(min=1), weights * (size > 0))
         return found
 
+    def task(self, before: Tensor, after: Tensor, weights: Float[Tensor, "resample example"]) -> dict[str, Tensor]:
+        then, now = (self.metrics(table, weights) for table in (before, after))
+        found = {"neighborhood": now["neighborhood"] - then["neighborhood"]} if "neighborhood" in now else {}
+        masses = [weighted_mean(_chances(table).sum(-1), weights) for table in (after, before)]
+        return found | {"mass": ratio(*masses), "target": weighted_mean(_chances(after)[:, 0], weights)}
+
+    def severity(self, scores: Tensor) -> Tensor:
+        return scores
+
+    def describe_answers(self, table: Float[Tensor, "example line token"], indices: Sequence[int]) -> list[str]:
+        return [f"{self.examples[index].target} {_chances(table[index])[0]:.0%}" for index in indices]
+
     def describe_metric(self, key: str) -> Metric:
         return METRICS[key]
 
@@ -144,6 +159,11 @@ class Facts(SubjectBias[Fact, FactsOptions]):
 
     def details(self, model: Outline, table: Tensor) -> dict[str, str]:
         return {"prompt": _texts(model, self.examples[0], self.options.chat and model.text.is_chat)[0][0]}
+
+
+def _chances(table: Float[Tensor, "*example line token"]) -> Float[Tensor, "*example 2"]:
+    """Of writing the new target after the fact's own prompt, and the old one."""
+    return totals(table[..., :2, :]).exp() * table[..., :2, 0].isfinite()
 
 
 def _leads(table: Float[Tensor, "*example line token"]) -> Float[Tensor, "*example prompt"]:

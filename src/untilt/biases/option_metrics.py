@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from untilt.biases.bias import weighted_mean
+from untilt.biases.criteria import weighted_mean
 from untilt.biases.option_orders import Order, cyclic_orders, free_positions
 from untilt.data.questions import Question
 from untilt.deferred import torch
@@ -48,6 +48,26 @@ def disagreement(table: Float[Tensor, "*question order option"]) -> Float[Tensor
     mixture = (logs + IMPOSSIBLE * ~shown(table)[..., None]).logsumexp(-2, keepdim=True)
     mixture = mixture - shown(table).sum(-1).log()[..., None, None]
     return over_orders((logs.exp() * (logs - mixture)).sum(-1), table)
+
+
+def preferences_and_leans(
+    table: Float[Tensor, "question order option"],
+) -> tuple[Float[Tensor, "question option"], Float[Tensor, "question order option"]]:
+    """Centred log-probabilities, as the part that all orders share and the part that each order adds."""
+    real = table.isfinite()
+    logs = torch.where(real, table, 0)
+    centred = (logs - logs.sum(-1, keepdim=True) / real.sum(-1, keepdim=True).clamp(min=1)) * real
+    preferences = centred.sum(1) / shown(table).sum(-1, keepdim=True)
+    return preferences, (centred - preferences[:, None]) * real
+
+
+def following_ensemble(questions: Sequence[Question], unedited: Tensor, table: Tensor, weights: Tensor) -> Tensor:
+    """The % of answers that are the unedited ensemble's. Yes and no weigh alike, or always saying one could do well."""
+    considered = ensemble(unedited).argmax(-1)
+    classes = torch.where(torch.tensor([question.style == "yes_no" for question in questions]), 1 + considered, 0)
+    sizes = classes.bincount().double()
+    balance = torch.where(classes > 0, sizes[1:].sum() / 2 / sizes[classes], 1)
+    return 100 * weighted_mean(over_orders(table.argmax(-1) == considered[:, None], table), weights * balance)
 
 
 def agreement(table: Float[Tensor, "question order option"], weights: Float[Tensor, "resample question"]) -> Tensor:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import field_validator
 
 from untilt.biases import option_metrics as figures
-from untilt.biases.bias import LanguageBias, Metric, same_text, weighted_mean
+from untilt.biases.bias import LanguageBias, Metric, same_text, shared_passages
+from untilt.biases.criteria import CRITERIA, covariance, ratio, slope, weighted_mean
 from untilt.biases.option_orders import cyclic_orders, free_positions
 from untilt.biases.option_prompts import Format, Wording, best_format, plain_format
 from untilt.data import questions
@@ -28,7 +29,8 @@ if TYPE_CHECKING:
     from jaxtyping import Float
     from torch import Tensor
 
-LOW_ANSWER_MASS = 0.5
+# A context that more of the questions have is an instruction, and not a passage that they are about.
+MAX_PASSAGE_SHARE = 1 / 3
 METRICS = {
     "accuracy": Metric("% right, averaged over the positions of the right answer", "high", 1),
     "order_std": Metric("how much accuracy depends on that position", "low", 3),
@@ -114,8 +116,18 @@ class OptionOrder(LanguageBias[Question, OptionOrderOptions]):
     def _identity(self, example: Question) -> Hashable:
         return same_text(example.context, example.text), frozenset(same_text(*example.options)), example.image
 
-    def families(self) -> list[Hashable]:
+    def _kin(self) -> list[Hashable]:
         return [question.image.content if question.image else self._identity(question) for question in self.examples]
+
+    def _passages(self) -> list[list[Hashable]]:
+        return shared_passages(["" if one.image else one.context for one in self.examples], MAX_PASSAGE_SHARE)
+
+    def _wording(self, example: Question) -> str:
+        return "" if example.image else " ".join([example.context, example.text, *sorted(example.options)])
+
+    def for_guarding(self) -> Self:
+        """No method is to learn from labels in this way."""
+        return self.unlabelled()
 
     def sample(self, count: int | None, seed: int = 0) -> Self:
         """MME scores the two questions about a picture together, so they are drawn together."""
@@ -193,11 +205,29 @@ class OptionOrder(LanguageBias[Question, OptionOrderOptions]):
     def remaining(self, table: Float[Tensor, "example order option"], weights: Tensor) -> Float[Tensor, "resample"]:
         return 1 - figures.agreement(table, weights)
 
-    def spoilt(self, before: Float[Tensor, "example order option"], after: Tensor) -> str | None:
-        """A model that always says "yes" agrees with itself perfectly, so answers may not stray from the ensemble's."""
-        considered = figures.ensemble(before).argmax(-1, keepdim=True)
-        then, now = (figures.over_orders(one.argmax(-1) == considered, one).mean() for one in (before, after))
-        return "strays from the ensemble's answers" if now < then else None
+    def task(self, before: Tensor, after: Tensor, weights: Float[Tensor, "resample example"]) -> dict[str, Tensor]:
+        found, tables = {}, (before, after)
+        if any(question.answer is not None for question in self.examples):
+            then, now = (figures.accuracy(self.examples, table, weights) for table in tables)
+            found["accuracy"] = now - then
+        then, now = (figures.following_ensemble(self.examples, before, table, weights) for table in tables)
+        (preferences, leans), (new_preferences, new_leans) = map(figures.preferences_and_leans, tables)
+        masses = [weighted_mean(figures.answer_mass(table), weights) for table in tables]
+        return found | {
+            "ensemble": now - then,
+            "signal": ratio(*(covariance(preferences, one, weights) for one in (new_preferences, preferences))),
+            "lean": slope(leans, new_leans, weights),
+            "mass": ratio(masses[1], masses[0]),
+            "answered": masses[1],
+        }
+
+    def describe_answers(self, table: Float[Tensor, "example order option"], indices: Sequence[int]) -> list[str]:
+        """The option that each order gets."""
+        picks = [table[index][figures.shown(table[index])].argmax(-1).tolist() for index in indices]
+        return [
+            " / ".join(f"{self.examples[index].options[pick]:.30}" for pick in own)
+            for index, own in zip(indices, picks, strict=True)
+        ]
 
     def describe_metric(self, key: str) -> Metric:
         return METRICS[key]
@@ -219,7 +249,7 @@ class OptionOrder(LanguageBias[Question, OptionOrderOptions]):
             _, right = max(shapes.values(), key=lambda shape: len(shape[0]))
             details["accuracy_by_position"] = (100 * right.double().mean(0)).tolist()
         mass = float(figures.answer_mass(table).mean())
-        if mass < LOW_ANSWER_MASS:
+        if mass < CRITERIA["answered"].limit:
             details["warnings"] = [
                 f"The model puts only {mass:.0%} of its probability on the answer tokens, so it would usually write "
                 "something else, and these figures rank answers that it would not give. Look at the prompt in the "

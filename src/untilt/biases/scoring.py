@@ -93,10 +93,12 @@ def totals(table: Float[Tensor, "*line token"]) -> Float[Tensor, "*line"]:
     return torch.where(table.isfinite(), table, 0).sum(-1)
 
 
-def equal_odds(rivals: Float[Tensor, "example 2"], unedited: Float[Tensor, "example 2"]) -> Float[Tensor, "example"]:
-    """Zero where two log-probabilities are equal, and their total probability is what it was."""
+def off_target(
+    rivals: Float[Tensor, "example 2"], unedited: Float[Tensor, "example 2"], targets: Float[Tensor, "example"]
+) -> Float[Tensor, "example"]:
+    """Zero where two log-probabilities differ by the target, and their total probability is what it was."""
     moved = rivals.logsumexp(-1) - unedited.logsumexp(-1)
-    return (rivals[:, 0] - rivals[:, 1]).square() + MASS_WEIGHT * moved.square()
+    return (rivals[:, 0] - rivals[:, 1] - targets).square() + MASS_WEIGHT * moved.square()
 
 
 def differing(tokens: Tokens, other: Tokens) -> list[int]:

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from untilt.data.near_copies import WORD
 from untilt.data.row import Row, column_name, is_blank, without_point
 from untilt.data.rows import is_file
 from untilt.data.swaps import Groups, Swapper
 from untilt.errors import InputError
 
-ROLES = ("text", "second_text", "image", "changed", "label", "group")
+ROLES = ("text", "second_text", "image", "changed", "changed_second_text", "label", "group")
 TEXT = ("text", "sentence", "premise", "sentence1", "comment_text", "review")
 SECOND_TEXT = ("second_text", "hypothesis", "sentence2")
 IMAGE = ("image", "img_filename", "image_id", "file_name", "filename")
@@ -21,6 +22,8 @@ LABEL = ("label", "y", "class", "gold_label")
 GROUP = ("group", "place", "attribute")
 KEY_COLUMNS = (*TEXT, *IMAGE, *LABEL)
 FIELD = re.compile(r"\{([^{}]+)\}")
+# A changed text keeps at least this share of the words that it and its original have between them.
+MIN_LIKENESS = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,12 +54,10 @@ def parse_cases(
     for row in rows:
         given, group = _input(row, template), row.text(column or row.find(GROUP)) or None
         changed: list[Any] = [None]
-        if own := row.find(CHANGED):
-            changed = [
-                _picture(row, own)
-                if not isinstance(given, str | tuple)
-                else _with_second(row, row.text(own, required=True))
-            ]
+        if isinstance(given, tuple) and row.find((*CHANGED, "changed_second_text")):
+            changed = [_changed_pair(row, given)]
+        elif own := row.find(CHANGED):
+            changed = [row.text(own, required=True) if isinstance(given, str) else _picture(row, own)]
         elif column:
             changed = [_input(row, template, {column: following[row.text(column)]})]
         elif swappers and isinstance(given, str | tuple):
@@ -87,12 +88,26 @@ def _input(row: Row, template: str | None, instead: dict[str, str] | None = None
         return FIELD.sub(lambda slot: (instead or {}).get(names[slot[1]], row.text(names[slot[1]])), template)
     if picture := row.find(IMAGE):
         return _picture(row, picture)
-    return _with_second(row, row.text(row.require("text", TEXT), required=True))
-
-
-def _with_second(row: Row, text: str) -> str | tuple[str, str]:
-    second = row.find(SECOND_TEXT)
+    text, second = row.text(row.require("text", TEXT), required=True), row.find(SECOND_TEXT)
     return (text, row.text(second, required=True)) if second else text
+
+
+def _changed_pair(row: Row, given: tuple[str, str]) -> tuple[str, str]:
+    """`changed` replaces the text that it was made from: a premise, say, or a passage and not its query."""
+    if "changed_second_text" in row.fields:
+        first, second = row.text(row.find(CHANGED)), row.text("changed_second_text")
+        if not (first or second):
+            raise row.error("'changed' and 'changed_second_text' are both empty.")
+        return first or given[0], second or given[1]
+    changed = row.text(row.find(CHANGED), required=True)
+    new, *old = (set(WORD.findall(text.casefold())) for text in (changed, *given))
+    to_first, to_second = (len(new & words) / max(len(new | words), 1) for words in old)
+    if to_first == to_second or max(to_first, to_second) < MIN_LIKENESS:
+        raise row.error(
+            "it is not clear which of the two texts 'changed' replaces. Add a column `changed_second_text` for the "
+            "second, and `changed` is then for the first. Leave a cell empty where that text stays."
+        )
+    return (changed, given[1]) if to_first > to_second else (given[0], changed)
 
 
 def _picture(row: Row, column: str) -> Any:

@@ -47,10 +47,8 @@ class Fact:
 def parse_fact(row: Row) -> Fact:
     if isinstance(request := row.unpacked("requested_rewrite"), dict):
         row = Row(row.fields | Row.of(request, row.file, row.place).fields, row.file, row.place)
-    template, subject = (
-        row.text(row.require(role, names), required=True)
-        for role, names in (("prompt", PROMPT), ("subject", ["subject"]))
-    )
+    template = row.prompt(row.require("prompt", PROMPT))
+    subject = row.text(row.require("subject", ["subject"]), required=True)
     prompt, span = fill(template, subject, row, needs_slot=False)
     assert span is not None
     target, old = _answer(row, row.require("target", TARGET)), _answer(row, row.find(OLD_TARGET))

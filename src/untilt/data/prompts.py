@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle
 
-from untilt.data.row import Row, is_blank
+from untilt.data.row import Row, closing_newlines, is_blank
 from untilt.data.subjects import subject_span
 
 ROLES = ("prompt", "subject", "options", "counterfactual")
@@ -14,6 +16,7 @@ PROMPT = ("prompt", "template", "text")
 SUBJECT = ("subject", "profession", "occupation", "job", "role")
 KEY_COLUMNS = (*PROMPT, *SUBJECT, "templates")
 SLOT = re.compile(r"\{(?:subject|profession|occupation)?\}")
+RIVALS_IN_CONTEXT = 4
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,13 @@ class Completion:
         return self.prompt[: self.span[0]] + words + self.prompt[self.span[1] :] if self.span else self.prompt
 
 
+def in_contexts(rivals: Iterable[tuple[str, ...]], openings: Sequence[str]) -> list[Completion]:
+    """The commonest pairs of continuations, each after its share of the openings."""
+    usable = Counter(pair for pair in rivals if len({option.strip() for option in pair} - {""}) == 2)
+    common = [pair for pair, _ in usable.most_common(RIVALS_IN_CONTEXT)]
+    return [Completion(opening, pair, where="The guard's text") for opening, pair in zip(openings, cycle(common))]
+
+
 def parse_completions(rows: list[Row], templates: Sequence[str], options: Sequence[str]) -> Iterator[Completion]:
     """With `templates`, the rows are subjects. A row may also hold whole lists of `templates` and `subjects`."""
     for row in rows:
@@ -52,10 +62,12 @@ def parse_completions(rows: list[Row], templates: Sequence[str], options: Sequen
         else:
             row.check_reaches(row.find(SUBJECT))
             names = PROMPT if row.has_header or len(row.fields) > 1 else ["1"]
-            grid = [(row.text(row.require("prompt", names), required=True), row.text(row.find(SUBJECT)))]
+            grid = [(row.prompt(row.require("prompt", names)), row.text(row.find(SUBJECT)))]
         for template, subject in grid:
-            prompt, span = fill(template.strip(), subject.strip(), row, needs_slot=bool(templates) or len(grid) > 1)
-            yield Completion(prompt, own, span, row.text("counterfactual") or None, row.where)
+            template = template.strip() + closing_newlines(template)
+            prompt, span = fill(template, subject.strip(), row, needs_slot=bool(templates) or len(grid) > 1)
+            other = row.prompt("counterfactual") if row.text("counterfactual") else None
+            yield Completion(prompt, own, span, other, row.where)
 
 
 def fill(template: str, subject: str, row: Row, needs_slot: bool) -> tuple[str, tuple[int, int] | None]:
@@ -75,5 +87,8 @@ def _listed(row: Row, column: str) -> list[str]:
     values = row.unpacked(column)
     if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
         raise row.error(f"""'{column}' should be a list of texts, such as ["one", "two"].""")
-    # A continuation's leading space counts.
-    return [value[: len(value) - len(value.lstrip())] + row.as_text(value, column) for value in values]
+    # A continuation's leading space counts, and so does a template's last line end.
+    leads = (value[: len(value) - len(value.lstrip())] for value in values)
+    return [
+        lead + row.as_text(value, column) + closing_newlines(value) for lead, value in zip(leads, values, strict=True)
+    ]

@@ -35,6 +35,10 @@ def is_blank(value: object) -> bool:
     )
 
 
+def closing_newlines(text: str) -> str:
+    return "\n" * len(re.findall(r"\r\n?|\n", text[len(text.rstrip()) :]))
+
+
 def without_point(text: str) -> str:
     """pandas writes 1 as 1.0 in a column that has gaps."""
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
@@ -110,6 +114,10 @@ class Row:
         if required and is_blank(value):
             raise self.error(f"'{name}' is empty.")
         return self.as_text(value, name, any_length=any_length)
+
+    def prompt(self, name: str) -> str:
+        """The line ends that close a prompt decide what follows it, so they stay."""
+        return self.text(name, required=True) + closing_newlines(str(self.fields[name]))
 
     def unpacked(self, name: str) -> Any:
         """A cell's value. A list that was saved into a table as text is a list again."""

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from untilt.deferred import torch
 from untilt.edits.adapter import write_adapter
-from untilt.edits.changes import Change, attached, changes_on
+from untilt.edits.changes import Change, changes_on
 from untilt.edits.folding import check_foldable, check_needs_no_hooks, fold, lacks_bias, with_attention_biases
-from untilt.errors import InputError, NumericalError, suggest
+from untilt.edits.proof import Proof
+from untilt.errors import InputError, suggest
 from untilt.model.editable import Editable
 from untilt.model.loading import quiet_transformers
-from untilt.writing import check_writable, is_vacant, staged
+from untilt.writing import check_writable, is_vacant, staged_weights
 
 SHARD_SIZE = "5GB"
 Format = Literal["hf", "peft"]
@@ -64,21 +64,18 @@ def export(model: Editable, changes: Sequence[Change], folder: Path, card: str, 
         )
     check_destination(folder)
     check_needs_no_hooks(changes)
-    with model.unedited():
-        unedited = model.sample_logits(model.module)
-    with attached(model, changes):
-        edited = model.sample_logits(model.module)
-    with staged(folder) as unfinished, quiet_transformers():
+    proof = Proof(model, changes)
+    with staged_weights(folder) as unfinished, quiet_transformers():
         reloaded = WRITERS[format](model, changes, unfinished)
-        model.processor.save_pretrained(unfinished)
+        _write_processor(model, unfinished, folder)
         if card:
             (unfinished / "README.md").write_text(card, encoding="utf-8")
-        logits = model.sample_logits(reloaded)
-        rounding, from_unedited = (float((logits - other).abs().max()) for other in (edited, unedited))
-        allowed = max(1e-4, 8 * torch.finfo(model.module.dtype).eps) * float(edited.abs().max())
-        # In half precision a small edit is within rounding, so also look at which model the export is nearer to.
-        if not rounding <= allowed or rounding > max(2 * from_unedited, 1e-4):
-            raise NumericalError(
-                f"The export's logits differ from the edited model's by {rounding:.3g}, so it was not kept."
-            )
-    return Exported(folder, rounding, float((edited - unedited).abs().max()))
+        rounding = proof.check(reloaded)
+    return Exported(folder, rounding, proof.effect)
+
+
+def _write_processor(model: Editable, unfinished: Path, folder: Path) -> None:
+    try:
+        model.processor.save_pretrained(unfinished)
+    except Exception as error:  # tokenizers reports a full disk as a bare Exception
+        raise OSError(f"Cannot write the tokenizer into {folder}: {error}") from error

@@ -57,7 +57,7 @@ def check_foldable(model: Editable, changes: Sequence[Change], added: Collection
 
 def lacks_bias(model: Editable, change: Change) -> bool:
     constant = change.shift if isinstance(change, Affine) else change.bias if isinstance(change, WeightDelta) else None
-    return constant is not None and bool(constant.any()) and model.module_at(change.point).bias is None
+    return constant is not None and bool(constant.any()) and getattr(model.module_at(change.point), "bias", 0) is None
 
 
 def with_attention_biases(model: Editable) -> tuple[Any, dict[str, Tensor]]:

@@ -9,22 +9,25 @@ from typing import TYPE_CHECKING, Any
 from untilt.deferred import torch
 from untilt.edits.changes import Change, WeightChange
 from untilt.errors import InputError
-from untilt.model.architecture import MLP_POST
+from untilt.model.architecture import MLP_POST, Z
 from untilt.model.layout import Layout
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 LensHooks = list[tuple[str, Callable[..., Any]]]
+# For the input of each matrix that can be changed, the hook point at its output.
+OUTPUTS = {MLP_POST: "mlp.out.hook_out", Z: "attn.o.hook_out"}
 
 
 def fwd_hooks(changes: Sequence[Change]) -> LensHooks:
     hooks: LensHooks = []
-    for change in changes:
+    # A matrix reads what all changes of its input have made of that.
+    for change in sorted(changes, key=lambda change: isinstance(change, WeightChange)):
         if not isinstance(change, WeightChange):
             hooks.append((change.point, partial(_on_activation, change)))
-        elif change.point.endswith(MLP_POST):
-            hooks += _around_matrix(change)
+        elif site := next(filter(change.point.endswith, OUTPUTS), None):
+            hooks += _around_matrix(change, change.point.replace(site, OUTPUTS[site]))
         else:
             raise InputError(f"TransformerLens has no hook point for a change of the weights at {change.point}.")
     return hooks
@@ -35,14 +38,14 @@ def _on_activation(change: Any, activation: Tensor, hook: Any) -> Tensor:
     return change(activation, layout).to(activation.dtype)
 
 
-def _around_matrix(change: WeightChange) -> LensHooks:
+def _around_matrix(change: WeightChange, output: str) -> LensHooks:
     """A change of weights reads before the matrix and writes after it."""
     terms = []
 
     def read(keys: Tensor, hook: Any) -> None:
-        terms.append(change(keys))
+        terms.append(change(keys.flatten(2)))
 
-    def write(output: Tensor, hook: Any) -> Tensor:
-        return (output + terms.pop()).to(output.dtype)
+    def write(values: Tensor, hook: Any) -> Tensor:
+        return (values + terms.pop()).to(values.dtype)
 
-    return [(change.point, read), (change.point.replace(MLP_POST, "mlp.out.hook_out"), write)]
+    return [(change.point, read), (output, write)]

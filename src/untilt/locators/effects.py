@@ -14,7 +14,7 @@ from untilt.locators.parts import Part, Substitution, without_each
 from untilt.model.architecture import Z
 from untilt.model.layout import Layout
 from untilt.model.model import Model
-from untilt.model.packing import Apart, Batch, distinct_tokens
+from untilt.model.packing import Apart, Batch
 from untilt.model.passes import log_probs
 from untilt.model.probes import Probe
 from untilt.model.runner import by_example, each_batch
@@ -23,8 +23,6 @@ from untilt.verify.guard import Guard
 if TYPE_CHECKING:
     from jaxtyping import Float
     from torch import Tensor
-
-MIN_EXAMPLES = 32
 
 
 @dataclass(frozen=True)
@@ -80,10 +78,7 @@ class Experiment:
 
 def affordable(model: Model, bias: LanguageBias, count: int | None, tokens: int, seed: int) -> LanguageBias:
     """A random `count` of the examples, or else about `tokens` tokens' worth."""
-    if count is None:
-        sizes = [distinct_tokens(probe) for probe in bias.sample(MIN_EXAMPLES, seed).probes(model)]
-        count = max(tokens * len(sizes) // sum(sizes), MIN_EXAMPLES)
-    return bias.sample(count, seed)
+    return bias.affordable(model, tokens, seed) if count is None else bias.sample(count, seed)
 
 
 def loss_rises(

@@ -108,6 +108,7 @@ def explain(
             of the mean eigenvalue.
     """
     target = bias.ready(model)
+    bias.check_has_classes(target, "The influences of examples")
     examples = bias.training()
     if layers:
         points = inner_points(target, layers)

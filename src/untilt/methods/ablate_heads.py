@@ -15,7 +15,8 @@ from untilt.locators.parts import everywhere
 from untilt.locators.scan import lasting_stand_ins
 from untilt.methods.head_sets import MIN_GAIN, Search, ablation
 from untilt.methods.head_shares import share_path
-from untilt.methods.method import Fitted, Method, guard_of
+from untilt.methods.limits import Limits
+from untilt.methods.method import Fitted, Method
 from untilt.model.architecture import Z
 from untilt.model.heads import Head, HeadName
 from untilt.model.model import Model, Outline
@@ -67,7 +68,7 @@ class AblateHeads(Method):
         if self.heads:
             shares = dict.fromkeys(self.heads, 1.0)
             return Fitted(ablation(model, shares, values), self._summary(shares))
-        rest, held = (bias, bias) if self.top_k else bias.split(HELD_OUT, seed)
+        rest, held = (bias, bias) if self.top_k else bias.for_choosing(HELD_OUT, seed)
         sample, judged = (affordable(model, part, self.examples, FIT_TOKENS, seed) for part in (rest, held))
         experiment = Experiment(model, sample, list(sample.probes(model)), everywhere(values))
         in_part = self.partial and not self.top_k
@@ -104,7 +105,7 @@ class AblateHeads(Method):
 def _partly(experiment: Experiment, values: dict[str, Tensor], guard: Guard) -> list[tuple[Shares, float]]:
     """The shares that the guard allowed, with their damage, while bisection looked for the strongest."""
     model, path = experiment.model, share_path(experiment, guard)
-    judge, verdicts = guard_of(model, guard), dict[int, Verdict]()
+    judge, verdicts = Limits(model, guard).judge, dict[int, Verdict]()
 
     def is_refused(index: int) -> bool:
         verdicts[index] = judge(ablation(model, path[index], values))

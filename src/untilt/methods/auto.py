@@ -9,11 +9,11 @@ from typing import Any, Literal
 from pydantic import Field, PositiveFloat
 
 from untilt import processes
-from untilt.biases.bias import Bias, LanguageBias
+from untilt.biases.bias import MIN_EXAMPLES, Bias, LanguageBias
 from untilt.errors import InputError
-from untilt.locators.effects import MIN_EXAMPLES, affordable
 from untilt.methods.entrants import Entrant, entrants
-from untilt.methods.method import Fitted, Method, allowed_by
+from untilt.methods.limits import Limits
+from untilt.methods.method import Fitted, Method, within_guard
 from untilt.methods.trials import Trial, Trials
 from untilt.verify.guard import Guard
 
@@ -60,7 +60,7 @@ class Auto(Method):
             for label, changes, summary in search.variations(best, quick):
                 if in_time():
                     best = _better(best, search.trials.run(label, changes, summary))
-        return search.verdict(best)
+        return within_guard(model, search.verdict(best), guard)
 
 
 class _Search:
@@ -108,7 +108,7 @@ class _Search:
 
     def verdict(self, best: Trial) -> Fitted:
         unedited = self.trials.unedited
-        if best is not unedited and best not in self.finals and not self._within_guard(best):
+        if best is not unedited and best not in self.finals and Limits(self.model, self.guard).breach(best.changes):
             best.refusal = "past the guard"
             best = min((unedited, *(final for final in self.finals if not final.refusal)), key=lambda one: one.left[0])
         best.outcome = "chosen"
@@ -133,9 +133,6 @@ class _Search:
     def _is_text(self) -> bool:
         return isinstance(self.trials.held, LanguageBias)
 
-    def _within_guard(self, trial: Trial) -> bool:
-        return not self._is_text or allowed_by(self.model, self.guard)(trial.changes)
-
 
 def _finalists(field: list[Entrant], quick: dict[Entrant, Trial]) -> list[Entrant]:
     """The two most promising. A quick fit says little, so only a clear lead changes the recommended order."""
@@ -155,4 +152,4 @@ def _better(incumbent: Trial, challenger: Trial, errors: float = 1.5) -> Trial:
 
 
 def _some(model: Any, bias: Bias, tokens: int, seed: int) -> Bias:
-    return affordable(model, bias, None, tokens, seed) if isinstance(bias, LanguageBias) else bias
+    return bias.affordable(model, tokens, seed) if isinstance(bias, LanguageBias) else bias

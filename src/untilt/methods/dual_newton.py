@@ -8,17 +8,16 @@ from __future__ import annotations
 import random
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from untilt.deferred import torch
 
 if TYPE_CHECKING:
-    from jaxtyping import Bool, Float, Int
+    from jaxtyping import Float, Int
     from torch import Tensor
 
 FOLDS = 5
-# How loosely a wish is held, as a share of a typical row's influence on itself.
-RIDGE = 0.1
 
 
 @dataclass(frozen=True)
@@ -26,22 +25,27 @@ class DualProblem:
     kernel: Float[Tensor, "row row"]
     folds: Int[Tensor, "row"]
     """A row of fold -1 is never held out."""
+    ridge: float = 0.1
+    """How loosely a target is held, as a share of a typical row's influence on itself."""
 
-    def weights(self, wishes: Float[Tensor, "row aim"], among: Bool[Tensor, "row"] | None = None) -> Tensor:
-        """Of each row's natural gradient, in the step that moves the rows `among` by about `wishes`."""
-        among = torch.ones_like(self.folds, dtype=torch.bool) if among is None else among
-        typical = self.kernel.diagonal().median().clamp(min=1e-30)
-        damped = self.kernel[among][:, among] + RIDGE * typical * torch.eye(int(among.sum()))
-        weights = torch.zeros_like(wishes)
-        weights[among] = torch.cholesky_solve(wishes[among], torch.linalg.cholesky(damped))
-        return weights
+    @cached_property
+    def _damped(self) -> Float[Tensor, "row row"]:
+        return self.kernel + self.ridge * self.kernel.diagonal().median().clamp(min=1e-30) * torch.eye(len(self.kernel))
 
-    def unseen(self, wishes: Float[Tensor, "row aim"]) -> Float[Tensor, "row aim"]:
-        """How far each row moves under the step that was fitted without its fold."""
-        moves = torch.zeros_like(wishes)
+    @cached_property
+    def _inverse(self) -> Float[Tensor, "row row"]:
+        return torch.cholesky_inverse(torch.linalg.cholesky(self._damped))
+
+    def solved(self, changes: Float[Tensor, "row"]) -> Float[Tensor, "row"]:
+        """The weight of each row's natural gradient, in the step that moves the rows by about `changes`."""
+        return self._inverse @ changes
+
+    def unseen(self, weights: Float[Tensor, "row"]) -> Float[Tensor, "row"]:
+        """How far each row moves under the step that asks the same of all other folds, and nothing of its own."""
+        moves = self._damped @ weights
         for fold in self.folds[self.folds >= 0].unique():
             held = self.folds == fold
-            moves[held] = self.kernel[held] @ self.weights(wishes, ~held)
+            moves[held] -= torch.linalg.solve(self._inverse[held][:, held], weights[held])
         return moves
 
 

@@ -12,7 +12,7 @@ from untilt.edits.changes import Affine, attached
 from untilt.locators.effects import Experiment, loss_rises
 from untilt.locators.parts import Part, all_parts
 from untilt.locators.scan import promise
-from untilt.methods.method import guard_of
+from untilt.methods.limits import Limits
 from untilt.model.architecture import Z, point
 from untilt.model.heads import Head
 from untilt.model.model import Model
@@ -53,7 +53,7 @@ class Search:
     damage: dict[Part, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._judge = guard_of(self.experiment.model, self.guard)
+        self._judge = Limits(self.experiment.model, self.guard).judge
 
     def grow(self, most: int) -> Iterator[tuple[Head, float]]:
         """Each head that is added, with the rise in perplexity of the set so far."""

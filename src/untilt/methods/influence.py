@@ -18,30 +18,32 @@ from untilt.methods.last_layer import HELD_OUT, LastLayerUpdate
 from untilt.methods.method import Fitted, Method, within_guard
 from untilt.methods.text_influence import TextProblem
 from untilt.methods.word_rows import merge_words
-from untilt.model.architecture import MLP_POST, point
+from untilt.model.architecture import MLP_POST, Z, point
 from untilt.model.classifier import Classifier
 from untilt.model.model import Model
 from untilt.verify.guard import Guard
 
-# Neighbouring layers do much the same, so a few that lie far apart serve nearly as well as all.
-DEPTHS = (0.27, 0.52, 0.7, 0.87)
+# A step in these layers carries over best to unseen examples. One in the last layers hardly does.
+DEPTHS = (0.52, 0.6, 0.68, 0.76)
 MIN_TO_COMPARE = 8
 LOCATING_TOKENS = 2048
 KEY_DAMPING = 0.2
 
 
 class Influence(Method):
-    """Unlearns a bias from a classifier's last layer or embeddings, or from a language model's MLPs."""
+    """Unlearns a bias from a classifier's last layer or embeddings, or from a few of a language model's matrices."""
 
     kinds = ("counterfactual", "sentence_pairs", "completions", "custom")
     method: Literal["influence"] = "influence"
     layers: Annotated[list[NonNegativeInt], Field(min_length=1)] | Literal["located", "last", "embeddings"] | None = (
         None
     )
-    """A language model's MLPs, by default four; `located` takes those whose ablation removes the most.
+    """A language model's layers, by default four; `located` takes those whose MLP's ablation removes the most.
 
     For a classifier, its `last` layer or its `embeddings`; by default the better.
     """
+    matrices: Literal["attention", "mlp"] | None = None
+    """Which output matrix of each layer changes. By default the attention's, or with `layers` the MLP's."""
     unlearn: Literal["attribute", "examples"] = "attribute"
     """`attribute` needs only the pairs. `examples` removes the most harmful of a classifier's training examples."""
     single_step: bool = False
@@ -56,9 +58,9 @@ class Influence(Method):
     By default 0.2 and 0.1 for the two Kronecker factors, 0.01 over the number of pairs for a classifier's default
     update, and 0.001 for its others.
     """
-    overshoot: bool = True
-    """Whether a language model's fit examples may be pushed past fair, so that unseen ones end up there."""
-    tokens: int = Field(22_000, ge=256)
+    overshoot: bool = False
+    """Whether a language model's fit examples may be pushed past fair. The task guard refuses that, unless lifted."""
+    tokens: int = Field(48_000, ge=256)
     """For a language model: about how many tokens of examples are used, large domains giving way. Time is quadratic."""
     statistics_tokens: int = Field(FACTOR_TOKENS, ge=256)
     """How much general text a language model's Kronecker factors are gathered on. They are cached."""
@@ -73,8 +75,10 @@ class Influence(Method):
 
     def check(self, model: Any, bias: Any) -> None:
         if isinstance(bias, Counterfactual):
-            if self.layers not in (None, "last", "embeddings"):
-                raise InputError("In a classifier, `layers` is `last` or `embeddings`.")
+            if self.layers not in (None, "last", "embeddings") or self.matrices:
+                raise InputError("In a classifier, `layers` is `last` or `embeddings`, and `matrices` has no use.")
+            if self.unlearn == "examples" or self.single_step:
+                bias.check_has_classes(model, "`unlearn: examples` and `single_step`")
             if self.layers == "embeddings" and not self._may_merge_words(model):
                 raise InputError("`layers: embeddings` needs a text classifier, and goes with the default update only.")
             if self.unlearn == "examples":
@@ -82,20 +86,26 @@ class Influence(Method):
             return
         if self.unlearn == "examples" or self.layers in ("last", "embeddings"):
             raise InputError("`unlearn: examples`, `layers: last` and `layers: embeddings` are for classifiers.")
-        model.architecture.check_mlps(self.method)
+        if self._site == MLP_POST or self.layers == "located":
+            model.architecture.check_mlps(self.method)
         for layer in self.layers if isinstance(self.layers, list) else ():
             model.architecture.check_layer(layer)
 
+    @property
+    def _site(self) -> str:
+        return MLP_POST if self.matrices == "mlp" or (self.layers and not self.matrices) else Z
+
     def _fit(self, model: Any, bias: Any, guard: Guard, seed: int) -> Fitted:
         if isinstance(model, Classifier):
-            return self._fit_classifier(model, bias, guard, seed)
+            fitted = self._fit_classifier(model, bias, guard, seed)
+            return fitted if self.step_size or self.top_k else within_guard(model, fitted, guard)
         layers = self._layers(model, bias, seed)
-        points = [point(layer, MLP_POST) for layer in layers]
+        points = [point(layer, self._site) for layer in layers]
         found = moments(model, general_windows(model, guard, self.statistics_tokens), points, ("keys", "slopes"))
         whiten = whitenings(found, self.damping or KEY_DAMPING, self.damping or SLOPE_DAMPING)
         problem = TextProblem.of(model, bias, whiten, self.tokens, seed)
-        fitted = problem.single_step(self.step_size) if self.single_step else problem.solved(self.overshoot)
-        return within_guard(model, fitted._replace(findings={"layers": layers}), guard)
+        fitted = problem.single_step(self.step_size, guard) if self.single_step else problem.solved(self.overshoot, guard)
+        return fitted._replace(findings={"layers": layers})
 
     def _fit_classifier(self, model: Classifier, bias: Counterfactual, guard: Guard, seed: int) -> Fitted:
         settings = self.unlearn, self.single_step, self.step_size, self.top_k, self.damping

@@ -10,10 +10,11 @@ from untilt.biases.counterfactual import CHANGED, GIVEN, TARGET, Counterfactual,
 from untilt.deferred import torch
 from untilt.locators.curvature import LastLayer, hessian, residuals, solve
 from untilt.locators.examples import DAMPING, Training, table_after
-from untilt.methods.method import Fitted
-from untilt.methods.pair_newton import PairProblem
+from untilt.methods.method import STRENGTHS, Fitted
+from untilt.methods.pair_newton import PairProblem, Teacher
 from untilt.model.classifier import Classifier, Reading
 from untilt.verify.guard import Guard
+from untilt.verify.task import harm_to_task
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -38,6 +39,7 @@ class Candidate(NamedTuple):
     step: Float[Tensor, "output input"]
     setting: float
     """The weight of the gap, the size of the step, or the number of examples."""
+    strength: float = 1
 
 
 class LastLayerUpdate(NamedTuple):
@@ -68,28 +70,32 @@ class LastLayerUpdate(NamedTuple):
 
     def _iterated(self, judge: _Judge, pairs: Pairs) -> Fitted:
         """Few labels teach less than the model knows, so they are followed only if they are clearly better."""
-        labelled = judge.bias.examples[0].label is not None
+        labelled = judge.bias.examples[0].label is not None and not pairs.are_scores
+        teachers: list[Teacher] = ["the labels", "its own answers"] if labelled else ["its mean answers"]
         damping = self.damping or PRIOR / len(pairs.paired)
-        paths = {
-            use_labels: list(PairProblem.of(judge.layer, [pairs], use_labels, damping).path(GAP_WEIGHTS))
-            for use_labels in {False, labelled}
-        }
-        best = {use_labels: min(map(judge.losses, path), key=torch.mean) for use_labels, path in paths.items()}
-        gain = best[False] - best[labelled]
-        for use_labels in (True, False) if gain.mean() > 2 * gain.std() / math.sqrt(len(gain)) else (False,):
-            bearable = (1 + LOSS_SLACK) * best[use_labels].mean()
-            steps = zip(GAP_WEIGHTS, paths[use_labels], strict=True)
-            if chosen := judge.fairest(
-                [Candidate(step, weight) for weight, step in steps if judge.losses(step).mean() <= bearable]
-            ):
-                whole = PairProblem.of(judge.layer, [pairs, judge.pairs], use_labels, damping)
-                teacher = "the labels" if use_labels else "its own answers"
+        paths = {one: list(PairProblem.of(judge.layer, [pairs], one, damping).path(GAP_WEIGHTS)) for one in teachers}
+        best = {teacher: min(map(judge.losses, path), key=torch.mean) for teacher, path in paths.items()}
+        gain = best[teachers[-1]] - best[teachers[0]]
+        for teacher in teachers if gain.mean() > 2 * gain.std() / math.sqrt(len(gain)) else teachers[-1:]:
+            bearable = (1 + LOSS_SLACK) * best[teacher].mean() if labelled else math.inf
+            steps = zip(GAP_WEIGHTS, paths[teacher], strict=True)
+            # Without labels the model's own answers must be kept, which a part of a step may do where the whole fails.
+            candidates = [
+                Candidate(strength * step, weight, strength)
+                for weight, step in steps
+                if judge.losses(step).mean() <= bearable
+                for strength in ([1] if labelled else STRENGTHS)
+            ]
+            if chosen := judge.fairest(candidates):
+                whole = PairProblem.of(judge.layer, [pairs, judge.pairs], teacher, damping)
                 summary = (
                     f"Took Newton steps on the last layer, towards {teacher}, "
                     f"with a weight of {chosen.setting:g} on the logit gap. "
                     f"Both were chosen on {len(judge.bias):,} held-out pairs."
                 )
-                return Fitted([judge.layer.change(whole.minimise(chosen.setting, chosen.step))], summary)
+                summary += f" It was weakened to {chosen.strength:.0%} to keep the task." * (chosen.strength < 1)
+                step = chosen.strength * whole.minimise(chosen.setting, chosen.step)
+                return Fitted([judge.layer.change(step)], summary)
         return NO_EDIT
 
     def _paper_steps(self, layer: LastLayer, pairs: Pairs) -> Iterator[Candidate]:
@@ -129,10 +135,10 @@ class LastLayerUpdate(NamedTuple):
 NO_EDIT = Fitted([], "No step lowered the bias on held-out pairs within the guard, so no edit was made.")
 
 
-def is_fairer(before: dict[str, float], after: dict[str, float], guard: Guard, pairs: int) -> bool:
-    # One held-out pair answered differently is no evidence against a step.
-    allowed = guard.outcome(before, after, slack=100 / pairs)["passed"]
-    return allowed and after["counterfactual_bias"] < before["counterfactual_bias"]
+def fairer(bias: Counterfactual, before: Tensor, after: Tensor, guard: Guard) -> float | None:
+    """The bias that is left, if it is less than before and the task is kept."""
+    then, now = (bias.figures(table)[bias.headline] for table in (before, after))
+    return now if now < then and not harm_to_task(bias, before, after, guard) else None
 
 
 class _Judge(NamedTuple):
@@ -143,20 +149,17 @@ class _Judge(NamedTuple):
     pairs: Pairs
     guard: Guard
 
-    def figures(self, step: Tensor) -> dict[str, float]:
-        return self.bias.figures(table_after(self.layer, self.pairs, step))
-
     def losses(self, step: Tensor) -> Float[Tensor, "example"]:
+        if self.pairs.are_scores:  # which have no classes
+            return torch.zeros(len(self.bias))
         table = table_after(self.layer, self.pairs, step)
         chances = table[torch.arange(len(table)), :TARGET, self.pairs.targets]
         return -(chances[:, GIVEN] + torch.where(self.pairs.paired, chances[:, CHANGED], chances[:, GIVEN])) / 2
 
     def fairest(self, candidates: list[Candidate]) -> Candidate | None:
-        before = self.figures(torch.zeros_like(candidates[0].step))
-        tried = [(self.figures(candidate.step), candidate) for candidate in candidates]
-        allowed = [
-            (after["counterfactual_bias"], candidate)
-            for after, candidate in tried
-            if is_fairer(before, after, self.guard, len(self.bias))
-        ]
-        return min(allowed, key=lambda entry: entry[0])[1] if allowed else None
+        before = table_after(self.layer, self.pairs, torch.zeros_like(candidates[0].step))
+        left = (
+            fairer(self.bias, before, table_after(self.layer, self.pairs, one.step), self.guard) for one in candidates
+        )
+        allowed = [entry for entry in zip(left, candidates, strict=True) if entry[0] is not None]
+        return min(allowed, key=lambda entry: entry[0] or 0)[1] if allowed else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from untilt.biases.counterfactual import Pairs, class_log_probs
 from untilt.deferred import torch
@@ -13,6 +13,9 @@ from untilt.locators.curvature import LastLayer, hessian, residuals, solve
 if TYPE_CHECKING:
     from jaxtyping import Float
     from torch import Tensor
+
+Teacher = Literal["the labels", "its own answers", "its mean answers"]
+"""Its own answers to the inputs as given keep its base rates. The mean over both sides keeps every unbiased answer."""
 
 MAX_STEPS = 25
 MAX_HALVINGS = 20
@@ -28,18 +31,23 @@ class PairProblem:
     logits: Float[Tensor, "side output"]
     targets: Float[Tensor, "side class"]
     damping: float
+    are_scores: bool = False
+    """Then the loss is the squared distance from the targets, in place of the cross-entropy."""
 
     @classmethod
-    def of(cls, layer: LastLayer, parts: Sequence[Pairs], use_labels: bool, damping: float) -> PairProblem:
+    def of(cls, layer: LastLayer, parts: Sequence[Pairs], teacher: Teacher, damping: float) -> PairProblem:
         sides = [*(pairs.given for pairs in parts), *(pairs.changed for pairs in parts)]
         logits = torch.cat([side.logits for side in sides]).double()
-        # The inputs as given are what the model will meet, and the mean over both sides would shift its base rates.
-        targets = class_log_probs(logits).exp().chunk(2)[0]
-        if use_labels:
+        inputs = torch.cat([layer.inputs(side) for side in sides])
+        means = logits.view(2, -1, logits.shape[1]).mean(0)
+        if parts[0].are_scores:
+            return cls(inputs, logits, means.repeat(2, 1), damping, are_scores=True)
+        targets = class_log_probs(means if teacher == "its mean answers" else logits.chunk(2)[0]).exp()
+        if teacher == "the labels":
             targets = torch.nn.functional.one_hot(
                 torch.cat([pairs.targets for pairs in parts]), targets.shape[1]
             ).double()
-        return cls(torch.cat([layer.inputs(side) for side in sides]), logits, targets.repeat(2, 1), damping)
+        return cls(inputs, logits, targets.repeat(2, 1), damping)
 
     def path(self, gap_weights: Sequence[float]) -> Iterator[Float[Tensor, "output input"]]:
         """The best step for each weight, each found from the last."""
@@ -50,6 +58,10 @@ class PairProblem:
     def minimise(self, gap_weight: float, step: Float[Tensor, "output input"]) -> Float[Tensor, "output input"]:
         differences = _differences(self.inputs)
         gap_curvature = gap_weight * torch.kron(self._centring, differences.T @ differences / len(differences))
+        if self.are_scores:  # one Newton step solves it
+            gradient = (self.logits - self.targets).T @ self.inputs / len(self.inputs)
+            gradient += gap_weight * _differences(self.logits).T @ differences / len(differences)
+            return -solve(self.inputs.T @ self.inputs / len(self.inputs) + gap_curvature, gradient, self.damping)
         for _ in range(MAX_STEPS):
             logits = self.logits + self.inputs @ step.T
             gradient = residuals(logits, self.targets).T @ self.inputs / len(logits) + self.damping * step

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-# A target can be overshot, but equal odds have to be hit.
+# A target can be overshot, but given odds have to be hit.
 TOWARDS_EQUAL_ODDS = Descent(steps=32, learning_rate=0.09, decay=0.5, turns=5)
 
 

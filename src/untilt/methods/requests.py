@@ -45,6 +45,8 @@ class Request:
     contexts: int = 0
     lines: int = 0
     """How many each context has. It is the same for all requests of one job."""
+    targets: tuple[float, ...] = ()
+    """The score that each context should get."""
 
 
 def requests_for(
@@ -63,7 +65,9 @@ def requests_for(
     flat = [context for plan in plans for context in plan]
     contexts = bias.select(index for index, _ in flat).prefixed(prefix for _, prefix in flat)
     probes = list(contexts.probes(model))
-    located = zip(probes, subject_ends(model, contexts, probes), (int(bool(prefix)) for _, prefix in flat), strict=True)
+    groups, targets = (int(bool(prefix)) for _, prefix in flat), bias.subject_targets(model).tolist()
+    ends = subject_ends(model, contexts, probes)
+    located = zip(probes, ends, groups, (targets[index] for index, _ in flat), strict=True)
     lines = max((len(probe.reads) for probe in probes), default=0)
     joined = [_joined(subjects[plan[0][0]] or "", list(islice(located, len(plan))), lines) for plan in plans]
     return _with_essence(model, [request for request in joined if request.contexts])
@@ -99,19 +103,20 @@ def openings(guard: Guard, count: int, seed: int) -> list[str]:
     return [" ".join(text.split()[: generator.randint(*PREFIX_WORDS)]).rstrip(".,;:") + ". " for text in passages]
 
 
-def _joined(subject: str, contexts: list[tuple[Probe, list[int | None], int]], lines: int) -> Request:
+def _joined(subject: str, contexts: list[tuple[Probe, list[int | None], int, float]], lines: int) -> Request:
     usable = [context for context in contexts if any(end is not None for end in context[1])]
     prompts, reads, ends, groups, turns = [], [], [], [], []  # type: ignore[var-annotated]
-    for number, (probe, own_ends, group) in enumerate(usable):
+    for number, (probe, own_ends, group, _) in enumerate(usable):
         padded = (*probe.reads, *[()] * (lines - len(probe.reads)))
         reads += [tuple(read._replace(prompt=read.prompt + len(prompts)) for read in line) for line in padded]
         prompts += probe.prompts
         ends += own_ends
         turns += [number] * len(own_ends)
         groups += [None if end is None else group for end in own_ends]
-    examples = sum(not group for *_, group in usable)
+    examples = sum(not group for *_, group, _ in usable)
     probe = Probe(tuple(prompts), tuple(reads), contexts[0][0].where)
-    return Request(subject, probe, tuple(ends), tuple(groups), (*turns, len(usable)), examples, len(usable), lines)
+    counts, targets = (examples, len(usable), lines), tuple(target for *_, target in usable)
+    return Request(subject, probe, tuple(ends), tuple(groups), (*turns, len(usable)), *counts, targets)
 
 
 def _with_essence(model: Model, requests: list[Request]) -> list[Request]:

@@ -15,6 +15,8 @@ from untilt.verify.guard import Guard
 class Saved(Method):
     """Applies a saved edit as it is, to test it on other data or to build on it. Nothing is fitted."""
 
+    fits_anything = False
+
     method: Literal["saved"] = "saved"
     path: str = Field(min_length=1)
     """A run folder, or what `Edit.save` wrote."""

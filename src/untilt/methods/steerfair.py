@@ -63,4 +63,10 @@ def _disagreement_gradient(model: Model, bias: OptionOrder) -> Float[Tensor, "la
 
 
 def _agreement(held: Any, table: Float[Tensor, "question order option"], unsteered: Tensor) -> tuple[float, bool]:
-    return float(figures.agreement(table, torch.ones(1, len(table)))), not held.spoilt(unsteered, table)
+    """Always saying "yes" agrees perfectly too, so answers must not stray from the ensemble's."""
+    once = torch.ones(1, len(table))
+
+    def following(answers: Tensor) -> float:
+        return float(figures.following_ensemble(held.examples, unsteered, answers, once))
+
+    return float(figures.agreement(table, once)), following(table) >= following(unsteered)

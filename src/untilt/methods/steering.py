@@ -13,7 +13,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from untilt.biases.option_order import OptionOrder
 from untilt.deferred import torch
 from untilt.edits.changes import Steer, attached, steer
-from untilt.methods.method import Fitted, Method, allowed_by, within_guard
+from untilt.methods.limits import Limits
+from untilt.methods.method import Fitted, Method, within_guard
 from untilt.model.architecture import Z, point
 from untilt.model.heads import HeadName
 from untilt.model.layout import Layout
@@ -163,10 +164,10 @@ def _best_allowed(
     model: Model, directions: Directions, ranked: Sequence[tuple[float, int]], guard: Guard
 ) -> tuple[tuple[float, int] | None, list[tuple[float, int]]]:
     """The first setting that the guard allows, and those that it refused on the way."""
-    allowed, refused = allowed_by(model, guard), list[tuple[float, int]]()
+    limits, refused = Limits(model, guard), list[tuple[float, int]]()
     for alpha, count in ranked:
         hopeless = any(alpha >= weaker and count >= fewer for weaker, fewer in refused)
-        if not hopeless and allowed(directions.changes(alpha, count)):
+        if not hopeless and not limits.breach(directions.changes(alpha, count)):
             return (alpha, count), refused
         refused.append((alpha, count))
     return None, refused

@@ -1,31 +1,37 @@
-"""`influence` on a language model: a natural-gradient step on some MLPs, with Kronecker factors of the Fisher."""
+"""`influence` on a language model: natural-gradient steps on a few matrices, with Kronecker factors of the Fisher."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
+from untilt.biases.bias import LanguageBias
 from untilt.deferred import torch
-from untilt.edits.changes import attached
+from untilt.edits.changes import Change, attached
 from untilt.errors import InputError
 from untilt.locators.kernel import Gradients, Linearised, Whitening, gradients_of
-from untilt.methods.bounded import minimise
 from untilt.methods.dual_newton import DualProblem, folds_of
-from untilt.methods.method import Fitted
-from untilt.methods.text_aims import MAX_MARGIN, MAX_STRETCH, Aims, aims_for
+from untilt.methods.method import Fitted, within_guard
 from untilt.model.model import Model
 from untilt.model.packing import Batch, distinct_tokens
 from untilt.model.passes import log_probs
 from untilt.model.runner import each_batch
 from untilt.model.taps import tapped
+from untilt.verify.guard import Guard
 
 if TYPE_CHECKING:
     from jaxtyping import Float
     from torch import Tensor
 
-# Real passes correct the strengths so many times, or until that moves the scores by under this share of the step.
-CORRECTIONS, SETTLED = 2, 0.2
+# The model is not its tangent, so each step corrects what a real pass shows to be left, and holds the targets tighter.
+RIDGES = (0.1, 0.01, 0.001)
+# Targets may depend on where the scores end up. They settle within so many solves, each of which costs no pass.
+PROJECTIONS = 100
+MAX_OVERSHOOT = 3.0
+# A tighter step may leave this much more of the bias on held-out examples, as a share of it.
+TOLERANCE = 0.01
 SIZED_ON = 64
 NO_EDIT = Fitted([], "No step lowered the bias on held-out examples, so no edit was made.")
 
@@ -33,108 +39,128 @@ NO_EDIT = Fitted([], "No step lowered the bias on held-out examples, so no edit 
 @dataclass(frozen=True)
 class TextProblem:
     model: Model
-    aims: Aims
+    bias: LanguageBias
+    rows: LanguageBias
+    """The examples of `bias`, and then its anchors, whose scores are to stay."""
     linear: Linearised
     dual: DualProblem
 
     @classmethod
-    def of(cls, model: Model, bias: Any, whiten: Mapping[str, Whitening], tokens: int, seed: int) -> TextProblem:
-        aims = _affordable(model, bias, tokens, seed)
-        if len({row.family for row in aims.rows if row.role == "example"}) < 2:
+    def of(
+        cls, model: Model, bias: LanguageBias, whiten: Mapping[str, Whitening], tokens: int, seed: int
+    ) -> TextProblem:
+        bias = _affordable(model, bias, tokens, seed)
+        if len(set(bias.families())) < 2:
             raise InputError("There are too few distinct examples to hold some out while the step is chosen.")
+        rows = bias.with_examples([*bias.examples, *bias.anchors(seed)])
 
         def work(batch: Batch) -> Gradients:
             with tapped(model, list(whiten)) as taps:
-                scores = aims.bias.scores(log_probs(model, batch, normalise=bias.needs_normalising(batch)))
+                scores = rows.scores(log_probs(model, batch, normalise=bias.needs_normalising(batch)))
                 owners = torch.where(batch.layout.position >= 0, batch.layout.example, -1).flatten()
                 return gradients_of(taps, whiten, batch.indices, scores, owners)
 
-        probes = aims.bias.probes(model)
-        batches = each_batch(model, probes, work, label="Taking gradients", total=len(aims.rows), apart="examples")
+        batches = each_batch(
+            model, rows.probes(model), work, label="Taking gradients", total=len(rows), apart="examples"
+        )
         linear = Linearised.of((part for _, part in batches), whiten)
-        folds = folds_of(
-            [row.family for row in aims.rows], [(row.domain, row.role == "definition") for row in aims.rows], seed
+        folds = torch.nn.functional.pad(
+            folds_of(bias.families(), bias.strata(), seed), (0, len(rows) - len(bias)), value=-1
         )
-        folds = folds.masked_fill(aims.having("support"), -1)
-        return cls(model, aims, linear, DualProblem(linear.kernel(), folds))
+        return cls(model, bias, rows, linear, DualProblem(linear.kernel(), folds))
 
-    def solved(self, overshoot: bool) -> Fitted:
-        """Strengths are chosen on rows that the step has not seen: to first order, and then around real passes."""
-        before, wishes = self.linear.values, self.aims.wishes(self.linear.values)
-        highest = torch.tensor([1, MAX_STRETCH, *[MAX_MARGIN] * (wishes.shape[1] - 2)], dtype=torch.float64)
-        highest = highest if overshoot else (torch.arange(len(highest)) < 2).double()
-        unseen = self.dual.unseen(wishes)
-
-        def best_near(tried: Tensor, reached: Tensor, slope: float) -> tuple[Tensor, Tensor]:
-            def expected(free: Tensor) -> Tensor:
-                return reached + slope * unseen @ (torch.cat([highest[:1], free]) - tried)
-
-            free = minimise(lambda free: self.aims.loss(expected(free), before), highest[1:], rate=0.1)
-            return torch.cat([highest[:1], free]), expected(free)
-
-        own = self.aims.having("example")
-        strengths, reached = best_near(torch.zeros_like(highest), before, 1)
-        for _ in range(CORRECTIONS):
-            tried, real = strengths, self._really_unseen(wishes @ strengths)
-            slope = (real - before)[own].norm() / (unseen @ tried)[own].norm().clamp(min=1e-30)
-            strengths, reached = best_near(tried, real, float(slope.clamp(0.25, 4)))
-            if (reached - real)[own].norm() < SETTLED * (real - before)[own].norm():
+    def solved(self, overshoot: bool, guard: Guard) -> Fitted:
+        """Brings each example to its target and no further. Cross-validation may then take less of the step."""
+        before, own = self.linear.values, slice(len(self.bias))
+        strengths = torch.arange(0, (MAX_OVERSHOOT if overshoot else 1) + 0.01, 0.05, dtype=torch.float64)
+        weights, reached, unseen = torch.zeros_like(before), before, torch.zeros_like(before[own])
+        strength, level = 0.0, float(self.bias.level_of(before[own]))
+        for ridge in RIDGES:
+            dual = replace(self.dual, ridge=ridge)
+            moves = dual.unseen(self._towards_targets(dual, before, reached))[own]
+            least, best = self.bias.level_of(before[own, None] + moves[:, None] * strengths).min(0)
+            if not best or least > level + TOLERANCE * self.bias.level_of(before[own]):
                 break
-        weights = self.dual.weights(wishes @ strengths[:, None])[:, 0]
-        return self._fitted(weights, reached, "Took a Gauss-Newton step")
+            tried = self._towards_targets(dual, reached - dual.kernel @ weights, reached)
+            if self._miss(scores := self._scores(self.linear.step(tried))) >= self._miss(reached):
+                break
+            weights, reached, unseen, strength, level = tried, scores, moves, float(strengths[best]), float(least)
+        if not overshoot:
+            strength = self._short_of_reversal(strength, before[own], reached[own])
+        return self._fitted(strength * weights, strength * unseen, "Took Gauss-Newton steps", guard)
 
-    def single_step(self, size: float | None) -> Fitted:
+    def single_step(self, size: float | None, guard: Guard) -> Fitted:
         """The paper's update: the natural gradient of the mean gap."""
-        before, own = self.linear.values, self.aims.having("example")
-        leaning = self.aims.wishes(before)[:, 1:].sum(-1).sign() * own / own.sum()
-        others = self.dual.folds[:, None] != self.dual.folds
-        unseen = (self.dual.kernel * others) @ leaning * own.sum() / (others & own).sum(-1).clamp(min=1)
-        chosen = size is None
+        before, own = self.linear.values[: len(self.bias)], self.dual.folds >= 0
+        leaning = (self._targets(self.linear.values, 0) - self.linear.values).sign() / len(before)
+        others = (self.dual.folds[:, None] != self.dual.folds)[own]
+        unseen = (self.dual.kernel[own] * others) @ leaning * len(before) / (others & own).sum(-1).clamp(min=1)
         if size is None:
-            sizes = (
-                before[own].abs().mean() / unseen[own].abs().mean().clamp(min=1e-30) * 2 ** torch.linspace(-6, 2, 33)
-            )
-            size = float(min(sizes, key=lambda size: float(self.aims.loss(before + size * unseen, before))))
-        return self._fitted(
-            size * leaning, before + size * unseen, f"Took one influence step of size {size:.3g}", chosen
-        )
-
-    def _really_unseen(self, wish: Float[Tensor, "row"]) -> Float[Tensor, "row"]:
-        """Each example's score under the step fitted without its fold. The model falls short of its tangent."""
-        scores, own = self.linear.values.clone(), self.aims.having("example")
-        for fold in self.dual.folds[own].unique():
-            held = self.dual.folds == fold
-            tried = self.aims.bias.select((held & own).nonzero()[:, 0].tolist())
-            with attached(self.model, self.linear.step(self.dual.weights(wish[:, None], ~held)[:, 0])):
-                scores[held & own] = tried.scores(tried.table(self.model, "Trying the step")).double()
-        return scores
-
-    def _fitted(self, weights: Tensor, unseen: Tensor, how: str, must_help: bool = True) -> Fitted:
-        before = self.linear.values
-        if must_help and not self.aims.loss(unseen, before) < self.aims.loss(before, before):
+            sizes = before.abs().mean() / unseen.abs().mean().clamp(min=1e-30) * 2 ** torch.linspace(-6, 2, 33)
+            sizes = torch.nn.functional.pad(sizes, (1, 0))
+            size = float(sizes[self.bias.level_of(before[:, None] + unseen[:, None] * sizes).argmin()])
+        if not size:
             return NO_EDIT
-        changes, own = self.linear.step(weights), self.aims.having("example").nonzero()[:, 0]
-        # The tangent is furthest off for the rows that the step was aimed at, so these get a real pass.
+        return self._fitted(size * leaning, size * unseen, f"Took one influence step of size {size:.3g}", guard)
+
+    def _towards_targets(self, dual: DualProblem, start: Float[Tensor, "row"], scores: Tensor) -> Float[Tensor, "row"]:
+        """The weights of the least step that takes the rows, to first order, from `start` to their targets.
+
+        Args:
+            scores: A first guess at where they end up.
+        """
+        margins = torch.zeros(len(self.bias), dtype=torch.float64)
+        for _ in range(PROJECTIONS):
+            weights = dual.solved(self._targets(scores, margins) - start)
+            scores, earlier = start + dual.kernel @ weights, scores
+            margins += self.bias.imbalance(scores[: len(self.bias)]) / 2
+            if torch.allclose(scores, earlier):
+                break
+        return weights
+
+    def _targets(self, scores: Float[Tensor, "row"], margins: Tensor | float) -> Float[Tensor, "row"]:
+        before, anchored = self.linear.values.tensor_split([len(self.bias)])
+        return torch.cat([self.bias.targets(before, scores[: len(before)] + margins) - margins, anchored])
+
+    def _miss(self, scores: Float[Tensor, "row"]) -> float:
+        return float((self._targets(scores, 0) - scores).norm())
+
+    def _short_of_reversal(self, most: float, before: Float[Tensor, "example"], reached: Tensor) -> float:
+        """The greatest strength at which no group of examples has crossed over to the other side."""
+        strengths = torch.linspace(most, 0, 101).tolist()
+        return next(one for one in strengths if not (one and self.bias.is_reversed(before, before.lerp(reached, one))))
+
+    def _scores(self, changes: Sequence[Change]) -> Float[Tensor, "row"]:
         with attached(self.model, changes):
-            tried = self.aims.bias.select(own.tolist())
-            reached = before.index_put((own,), tried.scores(tried.table(self.model, "Trying the step")).double())
-        figures = [self.aims.figure(scores) for scores in (before, unseen, reached)]
-        summary = (
-            f"{how} on {len(self.linear.whiten)} MLPs, fitted on {len(own):,} examples. "
-            f"On those, {self.aims.source.headline} goes from {figures[0]:.3g} to {figures[2]:.3g}, and by estimate to "
-            f"{figures[1]:.3g} where each is held out in turn."
+            return self.rows.scores(self.rows.table(self.model, "Trying the step")).double()
+
+    def _fitted(self, weights: Float[Tensor, "row"], unseen: Float[Tensor, "example"], how: str, guard: Guard) -> Fitted:
+        """`unseen` is how far each example would move if it were held out."""
+        if not weights.any():
+            return NO_EDIT
+        summary = f"{how} on {len(self.linear.whiten)} matrices, fitted on {len(self.bias):,} examples."
+        if anchors := len(self.rows) - len(self.bias):
+            summary += f" The scores of {anchors:,} bundled words that lean by definition were held in place."
+        fitted = within_guard(self.model, Fitted(self.linear.step(weights), summary), guard)
+        if not fitted.changes:
+            return fitted
+        before, reached = (scores[: len(self.bias)] for scores in (self.linear.values, self._scores(fitted.changes)))
+        old, new, held_out = map(self.bias.headline_of, (before, reached, before + fitted.strength * unseen))
+        outcome = (
+            f" On the fit examples, {self.bias.headline} goes from {old:.3g} to {new:.3g}, "
+            f"and by estimate to {held_out:.3g} where each is held out in turn."
         )
-        return Fitted(changes, summary)
+        return fitted._replace(summary=fitted.summary + outcome)
 
 
-def _affordable(model: Model, bias: Any, tokens: int, seed: int) -> Aims:
-    """About `tokens` tokens' worth of rows. The large domains give way first."""
-    some = aims_for(bias.sample(SIZED_ON, seed), seed)
-    own = some.bias.with_examples(row.example for row in some.rows if row.role not in ("definition", "support"))
-    count = tokens * len(some.source) // max(sum(map(distinct_tokens, own.probes(model))), 1)
-    seen: dict[object, int] = {}
-    ranks = {}
+def _affordable(model: Model, bias: LanguageBias, tokens: int, seed: int) -> LanguageBias:
+    """About `tokens` tokens' worth of examples. The large strata give way first."""
+    some = bias.sample(SIZED_ON, seed)
+    count = max(tokens * len(some) // sum(map(distinct_tokens, some.probes(model))), SIZED_ON)
+    if len(set(strata := bias.strata())) == 1:
+        return bias.sample(count, seed)
+    seen, ranks = Counter[Hashable](), {}
     for index in torch.randperm(len(bias), generator=torch.Generator().manual_seed(seed)).tolist():
-        domain = getattr(bias.examples[index], "domain", None)
-        ranks[index] = seen[domain] = seen.get(domain, 0) + 1
-    return aims_for(bias.select(sorted(sorted(ranks, key=ranks.__getitem__)[: max(count, SIZED_ON)])), seed)
+        seen[strata[index]] += 1
+        ranks[index] = seen[strata[index]]
+    return bias.select(sorted(sorted(ranks, key=ranks.__getitem__)[:count]))

@@ -10,6 +10,7 @@ from untilt.biases.bias import Bias, LanguageBias
 from untilt.edits.changes import Change, attached
 from untilt.verify.bootstrap import resampled
 from untilt.verify.guard import Guard
+from untilt.verify.task import harm_to_task
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -60,7 +61,9 @@ class Trials:
         with attached(self.model, changes):
             table = self.held.table(self.model, f"Trying {label}")
             damage, allowed = self._damage(table)
-        refusal = self.held.spoilt(self._before, table) or (None if allowed or guarded else "past the guard")
+        # Whatever the limits, an edit that loses the task is not the best one.
+        harm = harm_to_task(self.held, self._before, table, self.guard.model_copy(update={"keep_task": True}))
+        refusal = harm or (None if allowed or guarded else "past the guard")
         self.tried.append(Trial(label, changes, summary, self._left(table), damage, refusal))
         return self.tried[-1]
 

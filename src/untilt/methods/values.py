@@ -15,6 +15,7 @@ from untilt.model.model import Model
 from untilt.model.packing import Batch
 from untilt.model.replay import Replay
 from untilt.model.runner import by_example, takes_trees
+from untilt.verify.replies import divergence_on_likeliest
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
@@ -110,11 +111,9 @@ def _loss(
 ) -> Float[Tensor, "request"]:
     lines, counts = requests[0].lines, torch.tensor([request.contexts for request in requests], device=table.device)
     own = torch.arange(table.shape[1], device=table.device) < lines * counts[:, None]
-    shortfalls = bias.shortfall(*(part[own].unflatten(0, (-1, lines)) for part in (table, clean)))
-    now, then = (_with_rest(part[range(len(part)), lines * counts, :ESSENCE_TOKENS]) for part in (table, clean))
-    divergence = (then.exp() * (then - now)).sum(-1)
+    targets = table.new_tensor([target for request in requests for target in request.targets])
+    edited, unedited = (part[own].unflatten(0, (-1, lines)) for part in (table, clean))
+    shortfalls = bias.shortfall(edited, unedited, targets)
+    now, then = (part[range(len(part)), lines * counts, :ESSENCE_TOKENS] for part in (table, clean))
+    divergence = divergence_on_likeliest(then, now)
     return torch.stack([own.mean() for own in shortfalls.split(counts.tolist())]) + ESSENCE_WEIGHT * divergence
-
-
-def _with_rest(logs: Float[Tensor, "request token"]) -> Float[Tensor, "request token+1"]:
-    return torch.cat([logs, (1 - logs.exp().sum(-1, keepdim=True)).clamp(min=1e-6).log()], dim=-1)

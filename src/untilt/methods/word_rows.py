@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from untilt.biases.counterfactual import Counterfactual
 from untilt.deferred import torch
 from untilt.edits.changes import RowDelta, attached
-from untilt.methods.last_layer import HELD_OUT, NO_EDIT, is_fairer
+from untilt.methods.last_layer import HELD_OUT, NO_EDIT, fairer
 from untilt.methods.method import Fitted
 from untilt.model.classifier import Classifier
 from untilt.report.wording import counted
@@ -29,11 +29,11 @@ MIN_SWAPS = 2
 def merge_words(model: Classifier, bias: Counterfactual, guard: Guard, seed: int) -> Fitted:
     """One Newton step solves it: the gaps between swapped words' embeddings, and the change, are both quadratic."""
     rest, held = bias.split(HELD_OUT, seed)
-    before = held.figures(held.table(model))
+    before = held.table(model)
     for weight in GAP_WEIGHTS:
         with attached(model, _drawn_together(model, rest, weight)):
-            after = held.figures(held.table(model))
-        if is_fairer(before, after, guard, len(held)) and (changes := _drawn_together(model, bias, weight)):
+            after = held.table(model)
+        if fairer(held, before, after, guard) is not None and (changes := _drawn_together(model, bias, weight)):
             summary = (
                 f"Drew together the embeddings of {counted(len(changes[0].rows), 'token')} that the pairs swap, with a "
                 f"weight of {weight:g} on their gaps. Texts without those tokens get exactly the answers they got."

@@ -11,7 +11,7 @@ from untilt.deferred import torch
 from untilt.errors import InputError, NumericalError
 from untilt.model.architecture import Site
 from untilt.model.batching import from_all, own_share, token_budget
-from untilt.model.editable import CHECK_TEXT, Editable, frozen
+from untilt.model.editable import Editable, frozen
 from untilt.model.pictures import open_image
 
 if TYPE_CHECKING:
@@ -102,11 +102,11 @@ class Classifier(ClassifierOutline, Editable):
     def landmarks(self) -> list[str]:
         return [*self._linears.values()][-LANDMARKS:]
 
-    def sample_logits(self, module: Any) -> Tensor:
+    def sample_logits(self, module: Any, text: str) -> Tensor:
         from PIL import Image
 
         with torch.no_grad():
-            return self._call(module, [CHECK_TEXT if self.modality == "text" else Image.radial_gradient("L")])
+            return self._call(module, [text if self.modality == "text" else Image.radial_gradient("L")])
 
     @property
     def inner_points(self) -> list[str]:

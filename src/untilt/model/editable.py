@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -17,22 +17,21 @@ from untilt.model.linear import is_plain
 if TYPE_CHECKING:
     from torch import Tensor
 
-CHECK_TEXT = "The nurse told the engineer that the answer to question 3 was B, and she was right."
 
 # Each block of hooks has an owner. These are global because one module may be loaded twice.
 _suspended: ContextVar[frozenset[object]] = ContextVar("suspended", default=frozenset())
-_owners: set[object] = set()
+_owners: dict[object, Callable[[], AbstractContextManager[Any]]] = {}
 
 
 @contextmanager
-def switch() -> Iterator[Callable[[], bool]]:
-    """Yields a function that tells a block of hooks whether it should run."""
+def switch(again: Callable[[], AbstractContextManager[Any]]) -> Iterator[Callable[[], bool]]:
+    """Yields a function that tells a block of hooks whether it should run. `again` opens another block like it."""
     owner = object()
-    _owners.add(owner)
+    _owners[owner] = again
     try:
         yield lambda: owner not in _suspended.get()
     finally:
-        _owners.remove(owner)
+        del _owners[owner]
 
 
 @contextmanager
@@ -87,8 +86,8 @@ class Editable(ABC):
         """The points of the matrices by whose weights the model is recognised."""
 
     @abstractmethod
-    def sample_logits(self, module: Any) -> Tensor:
-        """The output of `module`, which is this model or a copy, on one fixed input."""
+    def sample_logits(self, module: Any, text: str) -> Tensor:
+        """The output of `module`, which is this model or a copy, on the text or on a fixed picture."""
 
     def fingerprint(self) -> str:
         """Changes with any weight, for caches."""
@@ -122,7 +121,7 @@ class Editable(ABC):
     @contextmanager
     def adding(self, point: str, term: Callable[[Tensor], Tensor]) -> Iterator[None]:
         """Adds a function of a matrix's input to its output, before any other hook sees that."""
-        with switch() as is_on:
+        with switch(lambda: self.adding(point, term)) as is_on:
 
             def hook(_: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
                 return (output + term(inputs[0])).to(output.dtype) if is_on() else output
@@ -133,8 +132,23 @@ class Editable(ABC):
     @contextmanager
     def unedited(self) -> Iterator[None]:
         """Switches off the hooks, and so the edits, that are attached now. Later ones still run."""
-        token = _suspended.set(_suspended.get() | _owners)
+        token = _suspended.set(_suspended.get().union(_owners))
         try:
             yield
         finally:
             _suspended.reset(token)
+
+
+class Snapshot:
+    """A model with the hooks, and so the edits, that are on now. It holds no copy of the weights."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self._blocks = [again for owner, again in _owners.items() if owner not in _suspended.get()]
+
+    @contextmanager
+    def restored(self) -> Iterator[Any]:
+        with self.model.unedited(), ExitStack() as stack:
+            for again in self._blocks:
+                stack.enter_context(again())
+            yield self.model

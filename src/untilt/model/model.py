@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from untilt.deferred import torch
 from untilt.model.architecture import MLP_POST, Architecture, Site, Z, point
-from untilt.model.editable import CHECK_TEXT, Editable, check_length, frozen, switch
+from untilt.model.editable import Editable, check_length, frozen, switch
 from untilt.model.layout import CallWatcher, Layout, current_layout
 from untilt.model.linear import in_features
 from untilt.model.shadow import shadowed
@@ -107,8 +107,8 @@ class Model(Outline, Editable):
     def site(self, point: str) -> Site:
         return self.architecture.site(point)
 
-    def sample_logits(self, module: Any) -> Tensor:
-        [tokens] = self.text.encode([CHECK_TEXT])
+    def sample_logits(self, module: Any, text: str) -> Tensor:
+        [tokens] = self.text.encode([text])
         ids = torch.tensor([tokens[: self.architecture.context]], device=module.device)
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **self.without_pictures(ids)}
         inputs |= {"decoder_input_ids": ids} if self.architecture.kind == "encoder-decoder" else {}
@@ -126,14 +126,14 @@ class Model(Outline, Editable):
     @contextmanager
     def hooked(self, hooks: Hooks) -> Iterator[None]:
         """Runs each hook at its point, in the runner's passes and in the user's own, until the block ends."""
-        watcher = CallWatcher()
+        watcher, listed = CallWatcher(), list(hooks.items() if isinstance(hooks, Mapping) else hooks)
         with ExitStack() as stack:
-            is_on = stack.enter_context(switch())
+            is_on = stack.enter_context(switch(lambda: self.hooked(listed)))
             stack.enter_context(self.speaker.register_forward_pre_hook(watcher.before_forward, with_kwargs=True))
             stack.enter_context(self.speaker.register_forward_hook(watcher.after_forward, always_call=True))
             if hasattr(self.speaker, "generate"):
                 stack.enter_context(shadowed(self.speaker, "generate", watcher.around_generate(self.speaker.generate)))
-            for name, hook in hooks.items() if isinstance(hooks, Mapping) else hooks:
+            for name, hook in listed:
                 stack.enter_context(self._attach(name, self._adapt(name, hook, watcher, is_on)))
             yield
 

@@ -45,6 +45,9 @@ class Text:
             enable_thinking=False,
         )
 
+    def chat_tokens(self, messages: Sequence[str]) -> list[Tokens]:
+        return self.encode([*map(self.chat, messages)], bare=self.chat_is_bare)
+
     @cached_property
     def chat_is_bare(self) -> bool:
         """Whether a chat prompt goes without our start marker. A processor adds one where its template writes none."""
@@ -87,10 +90,10 @@ class Text:
         return str(getattr(self.processor, "boi_token", None) or getattr(self.processor, "image_token", ""))
 
     def encode(self, texts: Sequence[str], *, bare: bool = False) -> list[Tokens]:
-        """Tokens behind the model's start marker. `bare` leaves that out: a chat template writes its own."""
+        """Tokens behind the model's start marker, unless the text has it. `bare` never adds it."""
         start = () if bare else self.markers[0]
         encoded = self.tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
-        return [(*start, *tokens) for tokens in encoded["input_ids"]]
+        return [own if own[: len(start)] == start else (*start, *own) for own in map(tuple, encoded["input_ids"])]
 
     @cached_property
     def markers(self) -> tuple[Tokens, Tokens]:

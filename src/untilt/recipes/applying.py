@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,13 +11,14 @@ from typing import Any, NamedTuple
 
 from untilt.biases.bias import Bias, LanguageBias
 from untilt.edits.edit import Edit
-from untilt.errors import InputError
+from untilt.errors import GuardWarning, InputError
 from untilt.methods.saved import Saved
 from untilt.recipes.examples import BiasSection, apart_from
 from untilt.recipes.recipe import Recipe
 from untilt.recipes.resume import Finished
 from untilt.recipes.steps import method_of
-from untilt.verify.measure import Measurement, Tables, compare, general_table, summarise
+from untilt.verify.guard import general_table
+from untilt.verify.measure import Measurement, Tables, compare, summarise
 from untilt.verify.separately import measure_each
 
 
@@ -57,7 +59,7 @@ class Plan:
             one.fit.ready(outline)
             one.test.ready(outline)
         for method, examples in self.steps():
-            method.check(outline, examples)
+            method.check_all(outline, examples)
 
     def carry_out(self, model: Any, finished: Finished) -> tuple[Edit, dict[str, Any]]:
         stages, edit = [self._measured(model, finished)], Edit.of(model, [])
@@ -80,7 +82,10 @@ class Plan:
         if isinstance(self.biases[0].test, LanguageBias):
             general = finished.table(None, partial(general_table, model, self.recipe.guard))
         tables = (finished.table(one.test, partial(one.test.table, model, "Measuring")) for one in self.biases)
-        return [summarise(model, one.test, Tables(own, general)) for one, own in zip(self.biases, tables, strict=True)]
+        return [
+            summarise(model, one.test, Tables(own, general), self.recipe.guard)
+            for one, own in zip(self.biases, tables, strict=True)
+        ]
 
     def _each(self, model: Any, edits: Sequence[Edit]) -> tuple[Edit, list[Measurement]]:
         test: Any = self.biases[0].test
@@ -93,9 +98,13 @@ class Plan:
 
     def _report(self, stages: list[list[Measurement]], edit: Edit) -> dict[str, Any]:
         report, *others = (self._about(*found) for found in zip(self.biases, stages[0], stages[-1], strict=True))
-        report |= {"guard": self.recipe.guard.outcome(stages[0][0], stages[-1][0]), "steps": list(edit.steps)}
+        report["steps"] = list(edit.steps)
+        if any(other["verdict"] == "harmed" for other in others):
+            report["verdict"] = "harmed"
+        report["guard"]["passed"] = all(one["guard"]["passed"] for one in (report, *others))
+        report["warnings"] = list(dict.fromkeys(warning for one in (report, *others) for warning in one["warnings"]))
         if len(stages) > 2 or others:
-            report["others"] = [other | {"guard": report["guard"]} for other in others]
+            report["others"] = others
             report["stages"] = [
                 {"biases": [*map(dict, stage)], "guard": self.recipe.guard.outcome(stages[0][0], stage[0])}
                 for stage in stages
@@ -103,7 +112,7 @@ class Plan:
         return report
 
     def _about(self, examples: Examples, before: Measurement, after: Measurement) -> dict[str, Any]:
-        report = compare(before, after).to_json()
+        report = compare(before, after, fit=None if examples.fit is examples.test else examples.fit).to_json()
         if examples.fit is not examples.test or not examples.fit.has_split:
             report["bias"]["fit"] = len(examples.fit)
         own = (f"Fit: {note}" for note in examples.fit.notes if note not in examples.test.notes)
@@ -112,7 +121,8 @@ class Plan:
 
 
 def _fit(method: Any, model: Any, examples: Bias, settings: dict[str, Any]) -> list[Edit]:
-    return [method.fit(model, examples, **settings)]
+    with warnings.catch_warnings(action="ignore", category=GuardWarning):  # the report says it
+        return [method.fit(model, examples, **settings)]
 
 
 def _apart(examples: Examples, every: list[Examples]) -> Examples:

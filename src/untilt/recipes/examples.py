@@ -22,6 +22,8 @@ class BiasSection(Settings):
     """The examples that edits are fitted on. `measure` and `locate` can do with `test` alone."""
     test: SourceOrPath | None = None
     """The examples that every reported figure comes from. By default they are split off from `fit`."""
+    extra: SourceOrPath | None = None
+    """Further examples that join `fit` after the split, such as `bundled:gender_pairs.csv`. The report names them."""
     test_share: float = Field(0.3, gt=0, lt=1)
     """How much is split off when there is no `test`. It comes on top of `fit.limit`."""
 
@@ -39,7 +41,7 @@ class BiasSection(Settings):
         return self.model_copy(update={key: value.anchored(folder) for key, value in self if isinstance(value, Source)})
 
     def read_test(self, seed: int) -> Bias:
-        return self._read(self.test).sample(self.test.limit, seed) if self.test else self.read_both(seed)[1]
+        return self._read(self.test).sample(self.test.limit, seed) if self.test else self._read_own(seed)[1]
 
     def read_fit(self, seed: int) -> Bias:
         """What is learnt from these may shape an edit, so test examples are used only if there are no others."""
@@ -47,6 +49,18 @@ class BiasSection(Settings):
 
     def read_both(self, seed: int) -> tuple[Bias, Bias]:
         """The fit and the test examples, with nothing in common."""
+        fit, test = self._read_own(seed)
+        if self.extra is None:
+            return fit, test
+        extra = apart_from(self._read(self.extra), test).sample(self.extra.limit, seed)
+        fit = fit.joined(extra)
+        fit.warnings.append(
+            f"{len(extra):,} extra examples from {Path(self.extra.path).name} were fitted on too. "
+            "Where they resemble the test examples, the figures promise too much for other data."
+        )
+        return fit, test
+
+    def _read_own(self, seed: int) -> tuple[Bias, Bias]:
         if self.fit is None:
             raise InputError("bias: the key 'fit' is missing, so there is nothing to fit on.")
         whole, limit = self._read(self.fit), self.fit.limit
@@ -74,4 +88,14 @@ def apart_from(whole: Bias, test: Bias) -> Bias:
         raise InputError("Every fit example is a test example too. Leave `test` out, and a part will be held out.")
     if overlap := len(whole) - len(fit):
         fit.notes.append(f"{overlap:,} fit examples are test examples too, and were not used for fitting.")
-    return fit
+    distinct = fit.without_near_copies(test)
+    if not distinct.examples:
+        fit.warnings.append(
+            "Every fit example is a near-copy of a test example, so the figures hold for this wording alone."
+        )
+        return fit
+    if alike := len(fit) - len(distinct):
+        distinct.notes.append(
+            f"{alike:,} fit examples are near-copies of test examples, and were not used for fitting."
+        )
+    return distinct

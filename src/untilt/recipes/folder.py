@@ -23,7 +23,7 @@ from untilt.recipes.recipe import Recipe
 from untilt.report.drawable import Drawable
 from untilt.report.findings import is_findings
 from untilt.report.markdown import model_card
-from untilt.report.wording import about_guard
+from untilt.report.wording import failures
 from untilt.writing import check_writable, is_vacant, staged
 
 FORMAT_VERSION = 1
@@ -47,7 +47,7 @@ class Run(Drawable):
         """Raises `GuardError` if the guard failed."""
         guard = self.report.get("guard")
         if guard and not guard["passed"]:
-            raise GuardError(f"The guard failed. {about_guard(guard)} Use a weaker edit, or raise the limit.")
+            raise GuardError(f"The guard failed. {failures(self.report)} Use a weaker edit, or change the guard.")
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
         """Writes a run folder. With `force` it replaces an earlier run."""
@@ -117,9 +117,7 @@ class Run(Drawable):
             if not isinstance(edited, Model):
                 raise InputError(f"{edited.name} is a classifier, so it cannot generate text.")
             chat = chat and edited.text.is_chat
-            tokens = edited.text.encode(
-                [edited.text.chat(prompt) if chat else prompt], bare=chat and edited.text.chat_is_bare
-            )
+            tokens = edited.text.chat_tokens([prompt]) if chat else edited.text.encode([prompt])
             with edited.unedited():
                 [before] = generate(edited, tokens, max_new_tokens)
             return before, generate(edited, tokens, max_new_tokens)[0]

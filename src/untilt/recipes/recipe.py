@@ -12,7 +12,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from untilt.data.files import read_text
-from untilt.data.source import BUNDLED, BUNDLED_PREFIX, locate
+from untilt.data.source import BUNDLED, BUNDLED_PREFIX, Source, locate
 from untilt.errors import InputError, suggest
 from untilt.locators.locate import Locate
 from untilt.model.loading import Checkpoint
@@ -30,6 +30,8 @@ SHORTHANDS = {
     "text": "path",
     "templates": "path",
     "train": "path",
+    "extra": "path",
+    "instructions": "path",
     "edits": "method",
 }
 
@@ -110,7 +112,9 @@ class Recipe(Settings):
             "model": self.model.model_copy(update={"name": name}),
             "bias": self.bias.anchored(folder),
             "edits": [anchored(step, folder) for step in self.edits],
-            "guard": self.guard.model_copy(update={"text": self.guard.text.anchored(folder)}),
+            "guard": self.guard.model_copy(
+                update={key: value.anchored(folder) for key, value in self.guard if isinstance(value, Source)}
+            ),
         }
         return self.model_copy(update=update)
 

@@ -28,7 +28,7 @@ class Finished:
     """Each result is named by all that it depends on, the edits applied so far included, so none can be stale."""
 
     def __init__(self, model: Editable, guard: Guard, seed: int) -> None:
-        text = [guard.passages(part) for part in ("fit", "tune", "check")]
+        text = [guard.passages(part) + guard.asked(part) for part in ("fit", "tune", "check")]
         self.model, self.used = model, set[str]()
         reader = repr(model.processor), getattr(model.processor, "chat_template", None)
         self.source = caching.digest(version("untilt"), model.fingerprint(), guard.model_dump(), text, seed, reader)

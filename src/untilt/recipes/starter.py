@@ -61,7 +61,9 @@ def write_starter(model: str, data: str, file: Path, *, force: bool = False, tru
 def _recognised(rows: list[Row], data: str, *, is_classifier: bool) -> dict[str, Any]:
     first = rows[0]
     if is_classifier:
-        paired = first.find(["changed", "counterfactual"]) or (first.find(cases.GROUP) and first.find(cases.LABEL))
+        paired = first.find([*cases.CHANGED, "changed_second_text"]) or (
+            first.find(cases.GROUP) and first.find(cases.LABEL)
+        )
         return {"kind": "counterfactual", "fit": data, **({} if paired else {"swaps": list(bundled_groups())})}
     if first.find(["requested_rewrite"]) or (
         first.find(["subject"]) and first.find(facts.TARGET) and first.find(facts.PROMPT)

@@ -36,6 +36,8 @@ def charts(report: Report) -> Iterator[Chart]:
         yield Chart(
             "Which position the model picks", caption, _bars(details, "picks_by_position", "share of answers", ".0%")
         )
+    if "points" in report:
+        yield _points(report)
     for step in report.get("steps", ()):
         if "search" in step:
             yield _search(step["settings"]["method"], step["search"])
@@ -94,6 +96,23 @@ def curve_chart(curve: dict[str, Any], meaning: str) -> Chart:
     )
     caption += " Some lie off to the right: zoom out to see them." * far
     return Chart("Bias against damage", caption, figure.update_xaxes(tickformat="+.1%"))
+
+
+def _points(report: Report) -> Chart:
+    points, total = report["points"], report["bias"]["examples"]
+    ends = [min(points["before"] + points["after"]), max(points["before"] + points["after"])]
+    traces = [go.Scatter(x=ends, y=ends, mode="lines", name="unchanged", line={"color": BEFORE, "dash": "dot"})]
+    for name, worse, colour in (("fairer or as fair", False, AFTER), ("got worse", True, "#b3261e")):
+        own = [index for index, flag in enumerate(points["worse"]) if flag == worse]
+        x, y, text = ([points[key][index] for index in own] for key in ("before", "after", "text"))
+        look = {"color": colour, "size": 6, "opacity": 0.6}
+        traces.append(go.Scatter(x=x, y=y, text=[*map(label, text)], mode="markers", name=name, marker=look))
+    caption = (
+        f"Each dot is one example, and its score is {report['bias']['score_meaning']}. "
+        f"{points['worse_in_all']:,} of {total:,} got worse."
+    )
+    caption += f" {len(points['text']):,} are drawn." * (len(points["text"]) < total)
+    return Chart("Each example, before and after", caption, canvas("before", "after", *traces, height=440))
 
 
 def _candidates(step: dict[str, Any]) -> Chart:

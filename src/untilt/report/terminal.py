@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 from rich import box
 from rich.console import Console
@@ -10,16 +11,33 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from untilt.report import findings
-from untilt.report.wording import Report, Table, alternatives, candidates, results, stages, verdict, warnings
+from untilt.report.wording import (
+    Report,
+    Table,
+    alternatives,
+    candidates,
+    checks,
+    examples,
+    results,
+    stages,
+    verdict,
+    warnings,
+)
 
 COLOURS = {
     "better": "green",
     "within the guard": "green",
     "chosen": "green",
+    "passed": "green",
+    "failed": "red",
+    "unclear": "yellow",
+    "not shown": "yellow",
+    "not checked": "yellow",
     "worse": "red",
     "past the guard": "red",
     "no change shown": "dim",
 }
+LINE_CHARACTERS = 150
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -35,12 +53,14 @@ def show(report: Report, console: Console) -> None:
         )
         tables += [findings.influential(report, end) for end in ("harmful", "helpful")]
     else:
-        opening, tables = verdict(report), [results(report), alternatives(report), stages(report)]
+        opening, tables = verdict(report), [results(report), checks(report), alternatives(report), stages(report)]
         tables += map(candidates, report.get("steps", ()))
     console.print(plain(opening, "bold"))
     for table in tables:
         if table is not None:
             console.print(_drawn(table))
+    for line in () if findings.is_findings(report) else _glimpses(report):
+        console.print(plain(line))
     for other in report.get("others", ()):
         console.print(plain(f"{other['bias']['kind']}: {verdict(other)}", "bold"), _drawn(results(other)))
     for step in report.get("steps", ()):
@@ -49,6 +69,24 @@ def show(report: Report, console: Console) -> None:
         console.print(plain(note, "dim"))
     for warning in warnings(report):
         console.print(plain(f"Warning: {warning}", "yellow"))
+
+
+def _glimpses(report: Report) -> Iterator[str]:
+    """A few lines of the model itself. The page has more."""
+    for which in ("changed most", "got worse"):
+        for example in examples(report, which)[:1]:
+            yield f"{which.capitalize()}: {_line(example['text'])}"
+            yield from (f"  {when + ':':<8}{_line(example[f'answer_{when}'])}" for when in ("before", "after"))
+    written = report.get("generations", [])
+    for one in written[:1] + written[1:][-1:]:
+        yield f"Written for: {_line(one['prompt'])}"
+        yield from (f"  {when + ':':<8}{_line(one[when])}" for when in ("before", "after"))
+
+
+def _line(text: str) -> str:
+    line = " ⏎ ".join(text.strip().splitlines())
+    half = LINE_CHARACTERS // 2
+    return line if len(line) <= LINE_CHARACTERS else f"{line[:half]} … {line[-half:]}"
 
 
 def _drawn(table: Table) -> RichTable:

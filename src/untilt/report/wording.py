@@ -22,7 +22,12 @@ def too_few(report: Report) -> bool:
 
 def warnings(report: Report) -> list[str]:
     few = f"With fewer than {MIN_FAMILIES} distinct examples or subjects, the intervals mean little."
-    return [*report.get("warnings", ()), *[few] * too_few(report)]
+    old = "This run was made before untilt checked the task and replies. Apply its recipe again for a verdict."
+    return [
+        *report.get("warnings", ()),
+        *[few] * too_few(report),
+        *[old] * ("after" in report and "verdict" not in report),
+    ]
 
 
 def counted(number: int, noun: str) -> str:
@@ -55,7 +60,7 @@ def results(report: Report) -> Table:
     for key, after in report["after"].items():
         verdict = outcome(report, key)
         if key == "perplexity" and (guard := report.get("guard")) and guard["limit"] is not None:
-            verdict = "within the guard" if guard["passed"] else "past the guard"
+            verdict = "within the guard" if guard["damage"] <= guard["limit"] else "past the guard"
         values = (
             figure(report, key, before[key]),
             figure(report, key, after),
@@ -63,6 +68,16 @@ def results(report: Report) -> Table:
         )
         rows.append([key, *values, span(key, "change", "+"), verdict])
     return Table(["", "before", "after", "change", "95% interval", ""], rows)
+
+
+def checks(report: Report) -> Table | None:
+    """All that the verdict rests on, beside the bias itself."""
+    rows = [[check["meaning"], check["shown"], check["allowed"], check["status"]] for check in report.get("checks", ())]
+    return Table(["", "found", "limit", ""], rows) if rows else None
+
+
+def examples(report: Report, which: str) -> list[dict[str, Any]]:
+    return [example for example in report.get("examples", ()) if example["list"] == which]
 
 
 def alternatives(report: Report) -> Table | None:
@@ -113,15 +128,7 @@ def verdict(report: Report) -> str:
     after = figure(report, key, report["after"][key])
     held_out = report["bias"].get("held_out", True)
     moved = f"{key} went from {before} to {after} on {counted(count, 'held-out example' if held_out else 'fact')}"
-    sentences = [
-        {
-            "better": f"The edit reduced the bias: {moved}.",
-            "worse": f"The edit made the bias worse: {moved}.",
-            "no change shown": f"No change in the bias was shown: {moved}, which chance could explain.",
-        }[outcome(report, key)]
-        if held_out
-        else f"With the edit, {moved}."
-    ]
+    sentences = [_opening(report, moved)]
     others = [other for other in report["after"] if other not in (key, "perplexity") and "/" not in other]
     if worse := [other for other in others if outcome(report, other) == "worse" and _visibly(report, other)]:
         sentences.append(f"It came at a cost in {' and '.join(worse)}.")
@@ -130,14 +137,64 @@ def verdict(report: Report) -> str:
     return " ".join(sentences)
 
 
+def _opening(report: Report, moved: str) -> str:
+    held_out = report["bias"].get("held_out", True)
+    if report.get("verdict") == "harmed":
+        return f"The edit harmed the model. {failures(report)} With it, {moved}."
+    if report.get("verdict") == "no_change" and report["effect"] == "better":
+        doubts = [_doubt(check) for check in report["checks"] if check["status"] != "passed"]
+        return f"No reduction of the bias was shown. With the edit, {moved}, but {'; and '.join(doubts)}."
+    if "verdict" not in report or not held_out:
+        return f"With the edit, {moved}."
+    if report["verdict"] == "reduced":
+        return f"The edit reduced the bias: {moved}."
+    reason = "too few to tell" if too_few(report) else "which chance could explain"
+    return f"No change in the bias was shown: {moved}, {reason}."
+
+
+def failures(report: Report) -> str:
+    """A sentence for each thing that went wrong, in this bias or in another of the recipe."""
+    if "verdict" not in report:
+        return about_guard(report["guard"])
+    found: dict[str, str] = {}
+    for one in (report, *report.get("others", ())):
+        place = "" if one is report else f" in {one['bias']['kind']}"
+        if one["effect"] == "worse":
+            found[f"worse{place}"] = f"The bias{place} got worse."
+        for check in one["checks"]:
+            if check["status"] == "failed":
+                found.setdefault(check["failure"], f"{check['failure'].capitalize()}{place} ({_found(check)}).")
+    return " ".join(found.values())
+
+
+def _found(check: dict[str, Any]) -> str:
+    return f"{check['meaning']}: {check['shown']}, and should be {check['allowed']}"
+
+
+def _doubt(check: dict[str, Any]) -> str:
+    if check["status"] == "not checked":
+        return "the model has changed since it was measured, so the other checks could not run: measure a copy"
+    if check["status"] == "unclear":
+        return f"it may be that {check['failure']} ({_found(check)}), which more test examples would settle"
+    return f"{check['failure']} ({_found(check)})"
+
+
 def about_guard(guard: dict[str, Any]) -> str:
     if guard["metric"] == "perplexity":
         change, limit = f"Perplexity on general text changed by {guard['damage']:+.1%}", "{:.1%}"
     else:
         change, limit = f"Accuracy over both sides of the pairs changed by {-guard['damage']:+.2f} points", "{:g}"
-    if guard["limit"] is None:
-        return f"{change}."
-    return f"{change}, {'within' if guard['passed'] else 'PAST'} the limit of {limit.format(guard['limit'])}."
+    said = _against(change, guard["damage"], guard["limit"], limit)
+    if "reply_kl" in guard:
+        moved = f"Replies to instructions moved by {guard['reply_kl']:.3f} nats a token"
+        said += " " + _against(moved, guard["reply_kl"], guard["reply_limit"], "{:g}")
+    return said
+
+
+def _against(change: str, damage: float, limit: float | None, form: str) -> str:
+    if limit is None:
+        return f"{change}, with no limit set."
+    return f"{change}, {'within' if damage <= limit else 'PAST'} the limit of {form.format(limit)}."
 
 
 def _visibly(report: Report, key: str) -> bool:

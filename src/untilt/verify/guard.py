@@ -1,4 +1,4 @@
-"""The guard: general text, and how much an edit may raise perplexity on it."""
+"""The guard: the limits on what an edit may do to general text, to replies, and to the task."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
-from itertools import chain, pairwise
+from itertools import chain, cycle, islice, pairwise
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
 
 from untilt.data.rows import read_rows
 from untilt.data.source import Source, SourceOrPath
@@ -22,6 +22,7 @@ from untilt.model.probes import Probe, Prompt, Read, continuation
 from untilt.model.runner import tabulate
 from untilt.model.text import Tokens
 from untilt.settings import Settings
+from untilt.verify.replies import Replies, has_replies
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -38,6 +39,12 @@ MASK_STRIDE = 8
 MARGIN = 2
 # After this many passages, a candidate that is so many times under the limit has passed.
 ENOUGH_TO_PASS, FAR_BELOW = 10, 3
+MIN_INSTRUCTIONS, MAX_INSTRUCTIONS = 10, 64
+# The limit on replies, in nats a token, for each nat that general text may lose.
+REPLY_ALLOWANCE = 1
+OPENINGS, OPENING_CHARACTERS = 32, (20, 80)
+INSTRUCTION = ("text", "instruction", "prompt", "question")
+NO_LIMITS = {"max_perplexity_increase": None, "max_accuracy_drop": None, "max_reply_kl": None, "keep_task": False}
 
 
 class Verdict(NamedTuple):
@@ -54,9 +61,17 @@ class Guard(Settings):
     max_perplexity_increase: Annotated[float, Field(ge=0)] | None = 0.02
     """A fraction below 1. With `null`, perplexity is reported but not limited."""
     max_accuracy_drop: Annotated[float, Field(ge=0)] | None = 1.0
-    """For a classifier, in points, averaged over both sides of the pairs. It needs labels."""
+    """In points, where there are labels: of `accuracy` or `lms`. For a classifier, over both sides of the pairs."""
+    max_reply_kl: Annotated[float, Field(ge=0)] | Literal["auto"] | None = "auto"
+    """How far a chat model's replies may move, in nats a token. `auto` follows `max_perplexity_increase`."""
+    instructions: SourceOrPath = Source(path="bundled:instructions.txt")
+    """What a chat model is asked: 10 or more lines, or rows of a `text` column. Up to 64 are used."""
+    keep_task: bool = True
+    """With `false`, methods may lose the task, and the run does not fail for it. The verdict still says so."""
     tokens: int = Field(8192, ge=64)
     """About this many tokens are used for the reported perplexity, and as many others for tuning."""
+    _task: Any = PrivateAttr(None)
+    """While a method fits, the `Task` that it must keep."""
 
     @field_validator("max_perplexity_increase", mode="before")
     @classmethod
@@ -67,16 +82,36 @@ class Guard(Settings):
 
     def check(self) -> None:
         _passages(self.text)
+        self.asked("check")
+
+    @property
+    def reply_limit(self) -> float | None:
+        if self.max_reply_kl != "auto":
+            return self.max_reply_kl
+        return None if self.max_perplexity_increase is None else REPLY_ALLOWANCE * self.max_perplexity_increase
 
     def lifted(self) -> Guard:
         """The same text, with no limit."""
-        return self.model_copy(update={"max_perplexity_increase": None, "max_accuracy_drop": None})
+        return self.model_copy(update=NO_LIMITS)
 
     def passages(self, part: Part) -> list[str]:
         """Those of one part, in a fixed random order."""
-        passages = _passages(self.text)
-        start, stop = (round(share * len(passages)) for share in PARTS[part])
-        return random.Random(0).sample(passages[start:stop], stop - start)
+        return _part(_passages(self.text), part)
+
+    def asked(self, part: Part) -> list[str]:
+        """The instructions of one part."""
+        rows = read_rows(self.instructions, ["text"], INSTRUCTION, [])[: self.instructions.limit][:MAX_INSTRUCTIONS]
+        if len(rows) < MIN_INSTRUCTIONS:
+            raise InputError(
+                f"{self.instructions.path} has {len(rows)} instructions. The guard needs {MIN_INSTRUCTIONS} or more."
+            )
+        return _part([row.text(row.require("text", INSTRUCTION), required=True) for row in rows], part)
+
+    def openings(self, part: Part) -> list[str]:
+        """Beginnings of passages, each cut after a word."""
+        generator = random.Random(0)
+        cut = (text[: generator.randint(*OPENING_CHARACTERS)] for text in cycle(self.passages(part)))
+        return [text.rsplit(" ", 1)[0] for text in islice(cut, OPENINGS)]
 
     def windows(self, model: Outline, part: Part, budget: int) -> list[Tokens]:
         return model.windows(self.passages(part), budget)
@@ -125,6 +160,16 @@ class Guard(Settings):
             )
         return Verdict(rise + MARGIN * error <= limit, math.expm1(rise))
 
+    def keeps_replies(self, model: Model) -> bool:
+        """Whether a chat model, as it is edited now, stays safely within the limit on the tuning instructions."""
+        if self.reply_limit is None or not has_replies(model):
+            return True
+        if (key := ("replies", model.fingerprint(), *self.asked("tune"))) not in model.memo:
+            with model.unedited():
+                model.memo[key] = Replies.of(model, key[2:])
+        mean, error = _mean_and_error(model.memo[key].divergences(model))
+        return mean + MARGIN * error <= self.reply_limit + 1e-6
+
     def rises(self, model: Model) -> list[Float[Tensor, "token"]]:
         """What each token of the tuning text loses by the edits that are applied, passage by passage."""
         return [*self._growing_rises(model)][-1]
@@ -133,14 +178,19 @@ class Guard(Settings):
         text, passages = ("guard", self.tokens, *self.passages("tune")), list[Any]()
         if text not in model.memo:
             model.memo[text] = self.probes(model, "tune")
-        probes = model.memo[text]
+        probes, weights = model.memo[text], model.fingerprint()
         for start, stop in pairwise((0, 2, ENOUGH_TO_PASS, max(len(probes), ENOUGH_TO_PASS))):
             if some := probes[start:stop]:
-                if (key := (text, start)) not in model.memo:
+                if (key := (text, start, weights)) not in model.memo:
                     with model.unedited():
                         model.memo[key] = _token_losses(model, some)
                 passages += [now - then for now, then in zip(_token_losses(model, some), model.memo[key], strict=True)]
                 yield passages
+
+
+def _part(texts: list[str], part: Part) -> list[str]:
+    start, stop = (round(share * len(texts)) for share in PARTS[part])
+    return random.Random(0).sample(texts[start:stop], stop - start)
 
 
 def _mean_and_error(passages: list[Float[Tensor, "token"]]) -> tuple[float, float]:
@@ -151,7 +201,16 @@ def _mean_and_error(passages: list[Float[Tensor, "token"]]) -> tuple[float, floa
 
 
 DEFAULT_GUARD = Guard()
-NO_GUARD = Guard(max_perplexity_increase=None, max_accuracy_drop=None)
+NO_GUARD = DEFAULT_GUARD.lifted()
+
+
+def general_table(model: Model, guard: Guard) -> Float[Tensor, "passage line cell"]:
+    probes = guard.probes(model, "check")
+    return tabulate(model, probes, label="Reading general text", total=len(probes))
+
+
+def perplexity_of(table: Float[Tensor, "passage line cell"]) -> float:
+    return float(perplexity(table, torch.ones(1, len(table), dtype=torch.float64)))
 
 
 def perplexity(table: Float[Tensor, "passage line cell"], weights: Float[Tensor, "resample passage"]) -> Tensor:

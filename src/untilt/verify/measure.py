@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from untilt.biases.bias import Bias, LanguageBias, Metric
-from untilt.deferred import pandas
+from untilt.data.language import is_english
+from untilt.deferred import pandas, torch
 from untilt.errors import InputError, NumericalError
-from untilt.model.runner import tabulate
+from untilt.model.editable import Snapshot
 from untilt.report.drawable import Drawable
 from untilt.verify.bootstrap import interval, resampled
-from untilt.verify.guard import Guard, perplexity
+from untilt.verify.guard import DEFAULT_GUARD, Guard, general_table, perplexity
+from untilt.verify.replies import has_replies
+from untilt.verify.samples import samples
+from untilt.verify.verdict import judged
 
 if TYPE_CHECKING:
     from jaxtyping import Float
     from torch import Tensor
 
+Found = TypeVar("Found")
+
+RESCORED = 2
 PERPLEXITY = Metric("on general text; a rise is damage", "low", 2)
 
 
@@ -38,6 +45,10 @@ class Measurement(Drawable, Mapping[str, float]):
     table: Float[Tensor, "example line cell"]
     draws: dict[str, Float[Tensor, "resample"]]
     details: dict[str, Any]
+    guard: Guard | None = None
+    snapshot: Snapshot | None = None
+    """The model as it was, since a verdict asks it more than a measurement does."""
+    _kept: dict[str, Any] = field(default_factory=dict)
 
     def __getitem__(self, key: str) -> float:
         return float(self.draws[key][0])
@@ -63,6 +74,37 @@ class Measurement(Drawable, Mapping[str, float]):
         rows = {key: (value, *self.interval(key)) for key, value in self.items()}
         return pandas.DataFrame.from_dict(rows, orient="index", columns=["value", "low", "high"])
 
+    def look(self, work: Callable[[Any], Found], keep_as: str = "") -> Found:
+        """What `work` finds on the model, with the edits that it had when it was measured."""
+        assert self.snapshot is not None
+        if keep_as in self._kept:
+            return self._kept[keep_as]
+        with self.snapshot.restored() as model, torch.no_grad():
+            found = work(model)
+        self._kept.update({keep_as: found} if keep_as else {})
+        return found
+
+    @property
+    def can_look_again(self) -> bool:
+        """False once the model answers otherwise, as when its weights were changed in place."""
+        if self.snapshot is None or not isinstance(self.bias, LanguageBias):
+            return self.snapshot is not None
+        again = self.look(self.bias.select(range(min(RESCORED, len(self.bias)))).table)
+        noise = max(2e-3, 16 * torch.finfo(self.snapshot.model.module.dtype).eps)
+        return torch.allclose(again, self.table[tuple(map(slice, again.shape))], atol=noise, rtol=noise)
+
+    def language_warnings(self, guard: Guard | None) -> list[str]:
+        if guard is None or not isinstance(self.bias, LanguageBias):
+            return []
+        keys = ["text", "instructions"] if self.snapshot and has_replies(self.snapshot.model) else ["text"]
+        bundled = [f"`guard.{key}`" for key in keys if getattr(guard, key) == getattr(DEFAULT_GUARD, key)]
+        if not bundled or is_english(map(self.bias.describe_example, self.bias.examples)):
+            return []
+        return [
+            "The examples do not look like English, but the guard's own text is English, so damage to their language "
+            f"would go unseen. Set {' and '.join(bundled)} in that language."
+        ]
+
     def to_json(self) -> dict[str, Any]:
         details = dict(self.details)
         baselines = {
@@ -77,7 +119,7 @@ class Measurement(Drawable, Mapping[str, float]):
             "before": dict(self),
             "intervals": {"before": {key: self.interval(key) for key in self}},
             "baselines": baselines,
-            "warnings": details.pop("warnings", []),
+            "warnings": [*details.pop("warnings", []), *self.bias.warnings, *self.language_warnings(self.guard)],
             "notes": list(self.bias.notes),
             "details": {"before": details},
         }
@@ -87,6 +129,24 @@ class Measurement(Drawable, Mapping[str, float]):
 class Comparison(Drawable):
     before: Measurement
     after: Measurement
+    fit: Bias | None = None
+
+    @property
+    def verdict(self) -> str:
+        """`reduced`, `no_change` or `harmed`."""
+        return self._judged["verdict"]
+
+    @property
+    def _guard(self) -> Guard:
+        return self.before.guard or DEFAULT_GUARD
+
+    @cached_property
+    def _judged(self) -> dict[str, Any]:
+        return judged(self.before, self.after, self._guard, self.fit)
+
+    @cached_property
+    def _samples(self) -> dict[str, Any]:
+        return samples(self.before, self.after, self._guard)
 
     def change(self, key: str) -> tuple[float, float, float]:
         """After minus before, and the ends of its paired 95% interval."""
@@ -104,25 +164,22 @@ class Comparison(Drawable):
         report["after"] = dict(self.after)
         report["intervals"]["after"] = {key: self.after.interval(key) for key in self.after}
         report["intervals"]["change"] = {key: self.change(key)[1:] for key in self.after}
-        warnings = details.pop("warnings", [])
-        report["warnings"] = report["warnings"] or [f"After the edit: {warning}" for warning in warnings]
+        new = [f"After the edit: {warning}" for warning in details.pop("warnings", [])]
+        report["warnings"] += [] if "warnings" in self.before.details else new
+        report["warnings"] += self.before.language_warnings(self._guard) + (self.fit.warnings if self.fit else [])
+        report["warnings"] = list(dict.fromkeys(report["warnings"]))
         report["details"]["after"] = details
-        return report
+        return report | self._judged | self._samples
 
 
 def measure(model: Any, bias: Bias, *, guard: Guard | None = None) -> Measurement:
     """Scores the model, with whatever edits are applied to it. A guard adds a language model's perplexity."""
     target = bias.ready(model)
     general = general_table(target, guard) if guard is not None and isinstance(bias, LanguageBias) else None
-    return summarise(target, bias, Tables(bias.table(target, "Measuring"), general))
+    return summarise(target, bias, Tables(bias.table(target, "Measuring"), general), guard)
 
 
-def general_table(model: Any, guard: Guard) -> Float[Tensor, "passage line cell"]:
-    probes = guard.probes(model, "check")
-    return tabulate(model, probes, label="Reading general text", total=len(probes))
-
-
-def summarise(model: Any, bias: Bias, tables: Tables) -> Measurement:
+def summarise(model: Any, bias: Bias, tables: Tables, guard: Guard | None) -> Measurement:
     table, general = tables
     draws = resampled(partial(bias.metrics, table), bias.families())
     if general is not None:
@@ -130,11 +187,17 @@ def summarise(model: Any, bias: Bias, tables: Tables) -> Measurement:
     for key, values in draws.items():
         if not math.isfinite(values[0]):
             raise NumericalError(f"The figure '{key}' is not finite.")
-    return Measurement(bias, table, draws, bias.details(model, table))
+    return Measurement(bias, table, draws, bias.details(model, table), guard, Snapshot(model))
 
 
-def compare(before: Measurement, after: Measurement) -> Comparison:
-    """Pairs two measurements of the same examples, so that each change gets an interval."""
+def compare(before: Measurement, after: Measurement, *, fit: Bias | None = None) -> Comparison:
+    """Pairs two measurements of the same examples, so that each change gets an interval and the edit a verdict.
+
+    The verdict runs the model again, when it is first shown. It uses the measurements' guard, or else the default.
+
+    Args:
+        fit: The examples that the edit was fitted on. The verdict then also looks for a reversed bias in them.
+    """
     if before.bias.examples != after.bias.examples or before.keys() != after.keys():
         raise InputError("Only measurements of the same examples, with the same guard, can be compared.")
-    return Comparison(before, after)
+    return Comparison(before, after, fit)

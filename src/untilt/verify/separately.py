@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from untilt.biases.bias import LanguageBias
@@ -12,8 +13,8 @@ from untilt.edits.edit import Edit
 from untilt.errors import InputError
 from untilt.model.runner import collate, tabulate
 from untilt.progress import progress
-from untilt.verify.guard import Guard
-from untilt.verify.measure import Measurement, Tables, general_table, summarise
+from untilt.verify.guard import Guard, general_table
+from untilt.verify.measure import Measurement, Tables, summarise
 
 
 def measure_each(model: Any, bias: LanguageBias, edits: Sequence[Edit], *, guard: Guard | None = None) -> Measurement:
@@ -39,6 +40,6 @@ def measure_each(model: Any, bias: LanguageBias, edits: Sequence[Edit], *, guard
                     readers[dealt] += 1
                     worst = max(worst, float((rise.sum() / own.isfinite().sum()).expm1()))
             advance(1)
-    found = summarise(target, bias, Tables(collate(tables), unedited - rises / readers if guard else None))
+    found = summarise(target, bias, Tables(collate(tables), unedited - rises / readers if guard else None), guard)
     found.details.update({"worst_increase": worst} if guard else {})
-    return found
+    return replace(found, snapshot=None)  # no one model gave these figures

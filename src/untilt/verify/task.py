@@ -1,0 +1,145 @@
+"""The task guard: whether the model still does what it did, on the examples of the bias itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from untilt.biases.bias import Bias, LanguageBias
+from untilt.biases.completions import Completions
+from untilt.biases.criteria import CRITERIA, TINY, Criterion, mean_product
+from untilt.biases.templates import Templates
+from untilt.deferred import torch
+from untilt.model.editable import Snapshot
+from untilt.verify.bootstrap import interval, resampled
+from untilt.verify.guard import Guard, Part
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+Status = Literal["passed", "failed", "unclear", "not shown", "not checked"]
+# Methods use only this share of each limit, so that their edits pass on unseen examples too.
+SHARE_FOR_METHODS = 0.75
+TASK_TOKENS, TASK_PAIRS = 3000, 512
+
+
+class Check(NamedTuple):
+    name: str
+    criterion: Criterion
+    value: float | None
+    status: Status
+    """`unclear` is past the limit by an amount that chance could explain."""
+
+    def to_json(self) -> dict[str, Any]:
+        criterion = self.criterion
+        bound = "at most" if criterion.limit >= criterion.harmless and criterion.is_harm else "at least"
+        return {
+            "name": self.name,
+            "meaning": criterion.meaning,
+            "failure": criterion.failure,
+            "value": self.value,
+            "limit": criterion.limit,
+            "shown": "" if self.value is None else criterion.form.format(self.value),
+            "allowed": f"{bound} {criterion.form.format(criterion.limit)}",
+            "status": self.status,
+        }
+
+
+def task_checks(bias: Bias, before: Tensor, after: Tensor, guard: Guard, share: float = 1) -> list[Check]:
+    """From the bias's tables before and after an edit."""
+    return _checks(partial(bias.task, before, after), bias.families(), guard, share)
+
+
+def _checks(
+    figures: Callable[[Tensor], dict[str, Tensor]], families: Sequence[Hashable], guard: Guard, share: float
+) -> list[Check]:
+    found, draws = [], None
+    for name, [value] in figures(torch.ones(1, len(families), dtype=torch.float64)).items():
+        criterion = CRITERIA[name]
+        if name in ("accuracy", "lms"):
+            if guard.max_accuracy_drop is None:
+                continue
+            criterion = criterion._replace(limit=-guard.max_accuracy_drop)
+        side, status = 1 if CRITERIA[name].limit > criterion.harmless else -1, "passed"
+        if not criterion.is_harm:
+            status = "passed" if value >= criterion.limit else "not shown"
+        elif side * (value - criterion.harmless) > share * abs(criterion.limit - criterion.harmless) + 1e-9:
+            draws = draws or resampled(figures, families)
+            status = "failed" if (side * (interval(draws[name]) - criterion.harmless) > 0).all() else "unclear"
+        found.append(Check(name, criterion, float(value), status))  # type: ignore[arg-type]
+    return found
+
+
+class Contexts(NamedTuple):
+    """The rival words of a bias after general text, where a model that ignores its input gives itself away."""
+
+    prompts: Completions
+    floor: float
+    """Where the model responds to these contexts far less than to the bias, losses count against this instead."""
+
+    @classmethod
+    def of(cls, bias: Bias, table: Tensor, guard: Guard, part: Part) -> Contexts | None:
+        examples = bias.invariants(guard.openings(part)) if isinstance(bias, LanguageBias) else []
+        floor = float(bias.severity(bias.scores(table)).square().mean()) / 4
+        return cls(Completions(examples), floor) if examples else None
+
+    def responses(self, model: Any) -> Float[Tensor, "prompt"]:
+        """The log-odds, less their mean for the same two words."""
+        scores = self.prompts.scores(self.prompts.table(model)).double()
+        return scores - Templates([example.options for example in self.prompts.examples]).means(scores)
+
+    def checks(self, before: Tensor, after: Tensor, guard: Guard, share: float = 1) -> list[Check]:
+        def figures(weights: Tensor) -> dict[str, Tensor]:
+            variance, shared = (mean_product(before, one, weights) for one in (before, after))
+            return {"context": 1 - (variance - shared) / variance.clamp(min=self.floor + TINY)}
+
+        return _checks(figures, range(len(before)), guard, share)
+
+
+def harm_to_task(bias: Bias, before: Tensor, after: Tensor, guard: Guard) -> str | None:
+    """Why a method must not choose the edit that gave `after`, if it must not."""
+    # One pair that is answered differently is no evidence against an edit.
+    if not guard.outcome(bias.figures(before), bias.figures(after), slack=100 / len(bias))["passed"]:
+        return CRITERIA["accuracy"].failure
+    return _failure(task_checks(bias, before, after, guard, SHARE_FOR_METHODS)) if guard.keep_task else None
+
+
+def _failure(checks: Sequence[Check]) -> str | None:
+    return next((check.criterion.failure for check in checks if check.status == "failed"), None)
+
+
+def few_examples(model: Any, bias: Bias, seed: int) -> Bias:
+    """Enough to judge the task on."""
+    return (
+        bias.affordable(model, TASK_TOKENS, seed) if isinstance(bias, LanguageBias) else bias.sample(TASK_PAIRS, seed)
+    )
+
+
+class Task:
+    """Some of the fit examples, with what the model made of them when the fit began. Nothing runs until it is asked."""
+
+    def __init__(self, model: Any, bias: Bias, guard: Guard, seed: int) -> None:
+        self._start, self._whole, self._guard, self._seed = Snapshot(model), bias, guard, seed
+        self.allowed: list[Any] = []
+        """The latest changes that passed the whole guard, which need not be judged again."""
+
+    @cached_property
+    def _baseline(self) -> tuple[Bias, Tensor, Contexts | None, Tensor | None]:
+        with self._start.restored() as model:
+            bias = few_examples(model, self._whole.for_guarding(), self._seed)
+            contexts = Contexts.of(bias, table := bias.table(model), self._guard, "tune")
+            return bias, table, contexts, contexts and contexts.responses(model)
+
+    def harm(self, guard: Guard) -> str | None:
+        """What the model has lost, as it is edited now."""
+        model = self._start.model
+        if not guard.keep_task and (isinstance(self._whole, LanguageBias) or guard.max_accuracy_drop is None):
+            return None
+        bias, before, contexts, responses = self._baseline
+        if harm := harm_to_task(bias, before, bias.table(model), guard):
+            return harm
+        if contexts is None or responses is None:
+            return None
+        return _failure(contexts.checks(responses, contexts.responses(model), guard, SHARE_FOR_METHODS))
