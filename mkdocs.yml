@@ -14,6 +14,7 @@ nav:
       - tutorials/own-method.md
   - Manual:
       - recipes.md
+      - verdict.md
       - data.md
       - biases.md
       - locate.md

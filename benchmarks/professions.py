@@ -67,7 +67,7 @@ def figures():
 before, sides_before = figures(), sides()
 for settings in arguments.settings:
     started, guard = time.perf_counter(), untilt.Guard().lifted() if arguments.development else untilt.Guard()
-    edit = untilt.Memit(**settings).fit(model, untilt.Completions(edited, templates=seen), guard=guard)
+    edit = untilt.Memit(**settings).fit(model, untilt.Completions(edited, templates=seen, target="gap"), guard=guard)
     print(f"{settings} {edit.steps[0]['summary']} ({time.perf_counter() - started:.0f} s)")
     with edit.applied(model):
         after, kept = figures(), sides() == sides_before

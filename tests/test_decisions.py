@@ -44,7 +44,10 @@ def test_an_article_or_a_pronoun_that_follows_the_subject_makes_no_other_templat
 
 @pytest.mark.parametrize(
     "method",
-    [untilt.Influence(statistics_tokens=1000), untilt.Memit(layers=[0], decay=0, general_weight=0, learning_rate=0.5, statistics_tokens=1000)],
+    [
+        untilt.Influence(statistics_tokens=1000),
+        untilt.Memit(layers=[0], decay=0, general_weight=0, learning_rate=0.5, statistics_tokens=1000),
+    ],
     ids=["influence", "memit"],
 )
 def test_every_method_brings_down_what_the_bias_names_and_keeps_what_the_template_decides(method):

@@ -17,7 +17,9 @@ from untilt.errors import InputError, first_line, suggest
 
 PICTURES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff")
 # What lies beside the examples in published folders.
-NOT_EXAMPLES = re.compile(r"(additional_metadata|captions|pid_splits|dataset_infos?|predictions|\w+_occupations)(\b|_)", re.I)
+NOT_EXAMPLES = re.compile(
+    r"(additional_metadata|captions|pid_splits|dataset_infos?|predictions|\w+_occupations)(\b|_)", re.I
+)
 NOT_DATA = re.compile(r"(licen[sc]e|readme)(\b|_)|[.~]", re.I)
 FILES_NAMED = 8
 

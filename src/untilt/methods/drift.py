@@ -1,4 +1,4 @@
-"""Keeps a model close to its unedited self on general text while an edit is trained."""
+"""Keeps a model close to its unedited self on general text, and in its replies, while an edit is trained."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from untilt.model.model import Model
 from untilt.model.passes import distributions
 from untilt.model.runner import make_batch
 from untilt.verify.guard import Guard
+from untilt.verify.replies import has_replies, reply_probes
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -32,10 +33,13 @@ class Drift:
         self.model, self.weight = model, FIRST_WEIGHT
         limit = guard.max_perplexity_increase
         self.target = math.inf if limit is None else SHARE_OF_LIMIT * math.log1p(limit)
-        self._probes = cycle(guard.probes(model, "fit", TEXT_TOKENS))
+        self._sources = [cycle(guard.probes(model, "fit", TEXT_TOKENS))]
+        if guard.reply_limit is not None and has_replies(model):
+            with model.unedited():
+                self._sources.append(cycle(reply_probes(model, guard.asked("fit"))))
 
     def gradients(self, parameters: Sequence[Tensor], longest: float) -> Sequence[Tensor]:
-        """The penalty's gradients on the next passage, no longer than `longest`: one odd token can make them huge."""
+        """The penalty's gradients on the next texts, no longer than `longest`: one odd token can make them huge."""
         with torch.enable_grad():
             divergence = self._divergence()
             gradients = torch.autograd.grad(self.weight * divergence, parameters)
@@ -45,7 +49,7 @@ class Drift:
         return [shrink * gradient for gradient in gradients]
 
     def _divergence(self) -> Float[Tensor, ""]:
-        batch = make_batch(self.model, [(0, next(self._probes))])
+        batch = make_batch(self.model, list(enumerate(map(next, self._sources))))
         with torch.no_grad(), self.model.unedited():
             unedited = distributions(self.model, batch)
         return torch.nn.functional.kl_div(

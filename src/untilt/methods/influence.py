@@ -10,10 +10,9 @@ from untilt.biases.bias import LanguageBias
 from untilt.biases.counterfactual import Counterfactual
 from untilt.edits.changes import attached
 from untilt.errors import InputError
-from untilt.locators.effects import affordable
 from untilt.locators.kernel import whitenings
 from untilt.locators.scan import scan
-from untilt.locators.statistics import FACTOR_TOKENS, SLOPE_DAMPING, general_windows, moments
+from untilt.locators.statistics import FACTOR_TOKENS, general_windows, moments
 from untilt.methods.last_layer import HELD_OUT, LastLayerUpdate
 from untilt.methods.method import Fitted, Method, within_guard
 from untilt.methods.text_influence import TextProblem
@@ -24,10 +23,12 @@ from untilt.model.model import Model
 from untilt.verify.guard import Guard
 
 # A step in these layers carries over best to unseen examples. One in the last layers hardly does.
-DEPTHS = (0.52, 0.6, 0.68, 0.76)
+# MLPs did better in GPT-2 and attention in BERT, and a mix did general text the least harm.
+MATRICES = ((0.52, MLP_POST), (0.6, Z), (0.68, MLP_POST), (0.76, Z))
 MIN_TO_COMPARE = 8
 LOCATING_TOKENS = 2048
-KEY_DAMPING = 0.2
+# More damping favours the directions that much text shares. They carry over better, and do more harm.
+KEY_DAMPING, GRADIENT_DAMPING = 1.0, 0.3
 
 
 class Influence(Method):
@@ -38,12 +39,9 @@ class Influence(Method):
     layers: Annotated[list[NonNegativeInt], Field(min_length=1)] | Literal["located", "last", "embeddings"] | None = (
         None
     )
-    """A language model's layers, by default four; `located` takes those whose MLP's ablation removes the most.
-
-    For a classifier, its `last` layer or its `embeddings`; by default the better.
+    """A language model's MLPs; `located` takes the four whose ablation removes the most. By default, two MLPs and two
+    attention layers. For a classifier, its `last` layer or its `embeddings`; by default the better.
     """
-    matrices: Literal["attention", "mlp"] | None = None
-    """Which output matrix of each layer changes. By default the attention's, or with `layers` the MLP's."""
     unlearn: Literal["attribute", "examples"] = "attribute"
     """`attribute` needs only the pairs. `examples` removes the most harmful of a classifier's training examples."""
     single_step: bool = False
@@ -55,12 +53,12 @@ class Influence(Method):
     damping: PositiveFloat | None = None
     """Added to the curvature's diagonal, for features of unit mean square.
 
-    By default 0.2 and 0.1 for the two Kronecker factors, 0.01 over the number of pairs for a classifier's default
+    By default 1 and 0.3 for the two Kronecker factors, 0.01 over the number of pairs for a classifier's default
     update, and 0.001 for its others.
     """
     overshoot: bool = False
     """Whether a language model's fit examples may be pushed past fair. The task guard refuses that, unless lifted."""
-    tokens: int = Field(48_000, ge=256)
+    tokens: int = Field(44_000, ge=256)
     """For a language model: about how many tokens of examples are used, large domains giving way. Time is quadratic."""
     statistics_tokens: int = Field(FACTOR_TOKENS, ge=256)
     """How much general text a language model's Kronecker factors are gathered on. They are cached."""
@@ -75,8 +73,8 @@ class Influence(Method):
 
     def check(self, model: Any, bias: Any) -> None:
         if isinstance(bias, Counterfactual):
-            if self.layers not in (None, "last", "embeddings") or self.matrices:
-                raise InputError("In a classifier, `layers` is `last` or `embeddings`, and `matrices` has no use.")
+            if self.layers not in (None, "last", "embeddings"):
+                raise InputError("In a classifier, `layers` is `last` or `embeddings`.")
             if self.unlearn == "examples" or self.single_step:
                 bias.check_has_classes(model, "`unlearn: examples` and `single_step`")
             if self.layers == "embeddings" and not self._may_merge_words(model):
@@ -86,25 +84,23 @@ class Influence(Method):
             return
         if self.unlearn == "examples" or self.layers in ("last", "embeddings"):
             raise InputError("`unlearn: examples`, `layers: last` and `layers: embeddings` are for classifiers.")
-        if self._site == MLP_POST or self.layers == "located":
+        if self.layers:
             model.architecture.check_mlps(self.method)
         for layer in self.layers if isinstance(self.layers, list) else ():
             model.architecture.check_layer(layer)
-
-    @property
-    def _site(self) -> str:
-        return MLP_POST if self.matrices == "mlp" or (self.layers and not self.matrices) else Z
 
     def _fit(self, model: Any, bias: Any, guard: Guard, seed: int) -> Fitted:
         if isinstance(model, Classifier):
             fitted = self._fit_classifier(model, bias, guard, seed)
             return fitted if self.step_size or self.top_k else within_guard(model, fitted, guard)
-        layers = self._layers(model, bias, seed)
-        points = [point(layer, self._site) for layer in layers]
+        matrices = self._matrices(model, bias, seed)
+        points, layers = [point(*matrix) for matrix in matrices], sorted({layer for layer, _ in matrices})
         found = moments(model, general_windows(model, guard, self.statistics_tokens), points, ("keys", "slopes"))
-        whiten = whitenings(found, self.damping or KEY_DAMPING, self.damping or SLOPE_DAMPING)
+        whiten = whitenings(found, self.damping or KEY_DAMPING, self.damping or GRADIENT_DAMPING)
         problem = TextProblem.of(model, bias, whiten, self.tokens, seed)
-        fitted = problem.single_step(self.step_size, guard) if self.single_step else problem.solved(self.overshoot, guard)
+        fitted = (
+            problem.single_step(self.step_size, guard) if self.single_step else problem.solved(self.overshoot, guard)
+        )
         return fitted._replace(findings={"layers": layers})
 
     def _fit_classifier(self, model: Classifier, bias: Counterfactual, guard: Guard, seed: int) -> Fitted:
@@ -123,9 +119,11 @@ class Influence(Method):
     def _may_merge_words(self, model: Any) -> bool:
         return model.modality == "text" and self.unlearn == "attribute" and not self.single_step
 
-    def _layers(self, model: Model, bias: LanguageBias, seed: int) -> list[int]:
-        if self.layers == "located":
-            found = scan(model, affordable(model, bias, None, LOCATING_TOKENS, seed), parts=["mlp"])
-            return sorted(found.top_layers(len(DEPTHS)))
-        spread = [int(depth * model.architecture.n_layers) for depth in DEPTHS]
-        return sorted({*(self.layers if isinstance(self.layers, list) else spread)})
+    def _matrices(self, model: Model, bias: LanguageBias, seed: int) -> list[tuple[int, str]]:
+        if self.layers is None:  # a mixture of experts has no one last matrix in an MLP
+            sites, layers = model.architecture.block_sites, model.architecture.n_layers
+            return sorted({(int(depth * layers), site if site in sites else Z) for depth, site in MATRICES})
+        if isinstance(self.layers, list):
+            return [(layer, MLP_POST) for layer in sorted(set(self.layers))]
+        found = scan(model, bias.affordable(model, LOCATING_TOKENS, seed), parts=["mlp"])
+        return [(layer, MLP_POST) for layer in sorted(found.top_layers(len(MATRICES)))]

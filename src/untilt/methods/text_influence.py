@@ -134,7 +134,9 @@ class TextProblem:
         with attached(self.model, changes):
             return self.rows.scores(self.rows.table(self.model, "Trying the step")).double()
 
-    def _fitted(self, weights: Float[Tensor, "row"], unseen: Float[Tensor, "example"], how: str, guard: Guard) -> Fitted:
+    def _fitted(
+        self, weights: Float[Tensor, "row"], unseen: Float[Tensor, "example"], how: str, guard: Guard
+    ) -> Fitted:
         """`unseen` is how far each example would move if it were held out."""
         if not weights.any():
             return NO_EDIT
