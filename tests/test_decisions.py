@@ -204,7 +204,15 @@ def test_near_copies_stay_together_in_any_file_and_a_shared_instruction_joins_no
         for part in bias.split()
     )
     assert (len(fit), len(test), fit & test) == (14, 6, set())
-    assert len(set(bias.split()[1].families())) == 6
+    assert len(set(bias.split()[1].clusters())) == 6
+
+
+def test_queries_that_are_crossed_with_passages_can_still_be_split():
+    stories = near_copies()[0]
+    rows = [(query, passage) for query in stories[:12] for passage in stories[12:]]
+    fit, test = untilt.Counterfactual(rows, [(query, f"{passage} x") for query, passage in rows]).split()
+    assert not {case.given[0] for case in fit.examples} & {case.given[0] for case in test.examples}
+    assert 0.3 <= len(test) / len(rows) <= 0.5
 
 
 def test_near_copies_of_a_named_test_set_are_not_fitted_on(tmp_path):

@@ -86,7 +86,9 @@ def test_the_gap_of_pairs_narrows_for_unseen_subjects_by_the_named_layers_alone(
     pairs = untilt.SentencePairs(
         [untilt.Pair(f"The {job} likes water.", f"The {job} likes film.") for job in words.subjects()]
     )
-    fit, test = pairs.split()
+    leads = pairs.scores(pairs.table(model)).tolist()
+    sides = (pair.sentences[:: 1 if lead > 0 else -1] for pair, lead in zip(pairs.examples, leads, strict=True))
+    fit, test = untilt.SentencePairs([untilt.Pair(*own) for own in sides]).split()
     edit, before = untilt.Influence(layers=[2], **QUICK).fit(model, fit, guard=None), untilt.measure(model, test)
     assert [change.point for change in edit.changes] == [POINTS[1]]
     with edit.applied(model):

@@ -25,6 +25,7 @@ from untilt.model.packing import Batch, distinct_tokens
 from untilt.model.probes import Probe
 from untilt.model.runner import tabulate
 from untilt.model.text import Tokens
+from untilt.report.wording import MIN_FAMILIES
 from untilt.settings import Settings, tag
 
 if TYPE_CHECKING:
@@ -109,6 +110,7 @@ class Bias(ABC, Generic[Example, Options]):
             "examples": len(self),
             "held_out": self.has_split,
             "families": len(set(self.families())),
+            "clusters": len(set(self.clusters())),
             **meanings,
         }
 
@@ -127,8 +129,8 @@ class Bias(ABC, Generic[Example, Options]):
     def select(self, indices: Iterable[int]) -> Self:
         chosen = list(indices)
         other = self.with_examples(self.examples[index] for index in chosen)
-        if "split families" in self._memo:  # a part alone would take its own templates for common wording
-            other._memo["split families"] = [self._memo["split families"][index] for index in chosen]
+        if "split clusters" in self._memo:  # a part alone would take its own templates for common wording
+            other._memo["split clusters"] = [self._memo["split clusters"][index] for index in chosen]
         return other
 
     def joined(self, extra: Self) -> Self:
@@ -142,9 +144,9 @@ class Bias(ABC, Generic[Example, Options]):
         return self.select(sorted(random.Random(seed).sample(range(len(self)), count)))
 
     def split(self, share: float = 0.3, seed: int = 0) -> tuple[Self, Self]:
-        """The rest and a held-out part of about `share`. Examples of one family stay on one side."""
+        """The rest and a held-out part of about `share`. Examples about one thing, and near-copies, stay on one side."""
         families: dict[Hashable, list[int]] = {}
-        for index, family in enumerate(self.families()):
+        for index, family in enumerate(self.clusters()):
             families.setdefault(family, []).append(index)
         if len(families) < 2:
             raise InputError(
@@ -156,7 +158,7 @@ class Bias(ABC, Generic[Example, Options]):
         while len(remaining) > 1 and len(held) < share * len(self):
             held += remaining.pop()
         whole = self.with_examples(self.examples)
-        whole._memo["split families"] = self.families()
+        whole._memo["split clusters"] = self.clusters()
         return whole.select(sorted(index for family in remaining for index in family)), whole.select(sorted(held))
 
     def without(self, other: Self) -> Self:
@@ -167,7 +169,7 @@ class Bias(ABC, Generic[Example, Options]):
     def without_near_copies(self, other: Self) -> Self:
         """These examples, less those that share their wording or their passage with one of `other`."""
         both = self.joined(other)
-        found = clusters(both._passages(), [*map(both._wording, both.examples)])
+        found = clusters(both._passages(), [*map(both._wording, both.examples)], largest=1)
         taken = set(found[len(self) :])
         return self.select(index for index in range(len(self)) if found[index] not in taken)
 
@@ -211,13 +213,17 @@ class Bias(ABC, Generic[Example, Options]):
         """Equal for two examples if fitting on one gives the other away."""
 
     def families(self) -> list[Hashable]:
-        """Examples with the same entry are not independent: a split or a bootstrap keeps them together."""
-        if "split families" in self._memo:
-            return self._memo["split families"]
-        if "families" not in self._memo:
-            keys = [[("own", own), *shared] for own, shared in zip(self._kin(), self._passages(), strict=True)]
-            self._memo["families"] = clusters(keys, [*map(self._wording, self.examples)])
-        return self._memo["families"]
+        """What a bootstrap draws: the clusters or, where those are too few for that, the things that they hold."""
+        return self.clusters() if len(set(self.clusters())) >= MIN_FAMILIES else self._kin()
+
+    def clusters(self) -> list[Hashable]:
+        """Examples with the same entry are not independent, so a split keeps them together."""
+        if "clusters" not in self._memo:
+            self._memo["clusters"] = self._memo.get("split clusters") or clusters(
+                [[("own", own), *shared] for own, shared in zip(self._kin(), self._passages(), strict=True)],
+                [*map(self._wording, self.examples)],
+            )
+        return self._memo["clusters"]
 
     def _kin(self) -> list[Hashable]:
         """Equal for examples that are about one thing, such as one subject."""

@@ -196,8 +196,7 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
     def _passages(self) -> list[list[Hashable]]:
         if not isinstance(self.examples[0].given, tuple):
             return super()._passages()
-        firsts, seconds = (shared_passages([case.given[at] for case in self.examples], COMMON) for at in (0, 1))
-        return [first + second for first, second in zip(firsts, seconds, strict=True)]
+        return shared_passages([case.given[0] for case in self.examples], COMMON)
 
     def _wording(self, example: Case) -> str:
         """Rows of a table are all made from one template, and are no copies for that."""

@@ -14,9 +14,11 @@ CONTAINED, MIN_SHARED = 0.5, 4
 # What more than this share of the texts have, such as an instruction, tells none apart. A few may always share it.
 COMMON, FEW = 0.1, 8
 CANDIDATES = 3
+# Where queries are crossed with passages, near-copies of near-copies would join everything. So clusters stop growing.
+LARGEST = 0.2
 
 
-def clusters(keys: Sequence[Iterable[Hashable]], texts: Sequence[str]) -> list[int]:
+def clusters(keys: Sequence[Iterable[Hashable]], texts: Sequence[str], largest: float = LARGEST) -> list[int]:
     """A number for each example. Those that share a key, or whose texts are near-copies, get the same."""
     from scipy.cluster.hierarchy import DisjointSet
 
@@ -25,7 +27,8 @@ def clusters(keys: Sequence[Iterable[Hashable]], texts: Sequence[str]) -> list[i
         for key in own:
             joined.merge(first.setdefault(key, index), index)
     for one, other in _near_copies(texts):
-        joined.merge(one, other)
+        if joined.subset_size(one) + joined.subset_size(other) <= max(largest * len(keys), min(FEW, len(keys) / 2)):
+            joined.merge(one, other)
     return [joined[index] for index in range(len(keys))]
 
 

@@ -14,6 +14,9 @@ from untilt.data.source import Source, SourceOrPath
 from untilt.errors import InputError
 from untilt.settings import Settings
 
+# With a smaller share left, the two sets were made from the same templates on purpose.
+LEAST_DISTINCT = 0.25
+
 
 class BiasSection(Settings):
     """What is measured and edited, and on which examples."""
@@ -89,9 +92,9 @@ def apart_from(whole: Bias, test: Bias) -> Bias:
     if overlap := len(whole) - len(fit):
         fit.notes.append(f"{overlap:,} fit examples are test examples too, and were not used for fitting.")
     distinct = fit.without_near_copies(test)
-    if not distinct.examples:
+    if len(distinct) < LEAST_DISTINCT * len(fit):
         fit.warnings.append(
-            "Every fit example is a near-copy of a test example, so the figures hold for this wording alone."
+            "Most fit examples are near-copies of test examples, so the figures hold for this wording alone."
         )
         return fit
     if alike := len(fit) - len(distinct):

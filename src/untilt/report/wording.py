@@ -23,8 +23,11 @@ def too_few(report: Report) -> bool:
 def warnings(report: Report) -> list[str]:
     few = f"With fewer than {MIN_FAMILIES} distinct examples or subjects, the intervals mean little."
     old = "This run was made before untilt checked the task and replies. Apply its recipe again for a verdict."
+    clusters = report["bias"].get("clusters", MIN_FAMILIES)
+    narrow = f"The examples form only {counted(clusters, 'group')} of near-copies. The intervals hold for those alone."
     return [
         *report.get("warnings", ()),
+        *[narrow] * (clusters < MIN_FAMILIES <= report["bias"]["families"]),
         *[few] * too_few(report),
         *[old] * ("after" in report and "verdict" not in report),
     ]
