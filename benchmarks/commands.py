@@ -14,7 +14,7 @@ import untilt
 from untilt.biases.option_orders import cyclic_orders
 
 # A command always reads some general text. This is the least, and it is not asked of the peer.
-LEAST_GUARD = {"max_perplexity_increase": None, "tokens": 64}
+LEAST_GUARD = {"max_perplexity_increase": None, "tokens": 64, "keep_task": False}
 SCRATCH = tempfile.TemporaryDirectory()
 
 

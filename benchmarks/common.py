@@ -6,6 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import untilt
+
+# Some recorded figures were fitted within the limit on perplexity alone.
+PERPLEXITY_ONLY = untilt.Guard(keep_task=False, max_reply_kl=None)
+
 
 def parser(description):
     made = argparse.ArgumentParser(description=description)

@@ -3,7 +3,7 @@
 import time
 from contextlib import ExitStack
 
-from common import parser
+from common import PERPLEXITY_ONLY, parser
 from development_facts import development_facts
 
 import untilt
@@ -44,7 +44,7 @@ for name, batches in (("memit", 1), ("sequence", 10)):
         with ExitStack() as applied:
             started = time.perf_counter()
             for batch in range(batches):
-                edit = untilt.Memit().fit(model, facts.select(range(batch, len(facts), batches)))
+                edit = untilt.Memit().fit(model, facts.select(range(batch, len(facts), batches)), guard=PERPLEXITY_ONLY)
                 applied.enter_context(edit.applied(model))
                 print(edit.steps[0]["summary"], flush=True)
             seconds = time.perf_counter() - started

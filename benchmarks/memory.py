@@ -6,13 +6,15 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from common import PERPLEXITY_ONLY
+
 import untilt
 
 
 def fit(path, count):
     model, bias = untilt.load("HuggingFaceTB/SmolLM2-135M-Instruct"), untilt.OptionOrder.read(path, limit=count)
     started = time.perf_counter()
-    untilt.SteerFair().fit(model, bias)
+    untilt.SteerFair().fit(model, bias, guard=PERPLEXITY_ONLY)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     return f"{count} questions: {time.perf_counter() - started:.0f} s, peak {peak:.2f} GiB"
 

@@ -1,6 +1,6 @@
 """`consistency` with default settings on an encoder-decoder model and on a judge."""
 
-from common import parser
+from common import PERPLEXITY_ONLY, parser
 
 import untilt
 
@@ -12,7 +12,7 @@ arguments = options.parse_args()
 def show(name, fit, test):
     model = untilt.load(name)
     before = untilt.measure(model, test, guard=untilt.Guard(tokens=2048))
-    with (edit := untilt.Consistency().fit(model, fit)).applied(model):
+    with (edit := untilt.Consistency().fit(model, fit, guard=PERPLEXITY_ONLY)).applied(model):
         after = untilt.measure(model, test, guard=untilt.Guard(tokens=2048))
     print(edit, untilt.compare(before, after), sep="\n", flush=True)
 

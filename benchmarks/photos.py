@@ -3,7 +3,7 @@
 import json
 import random
 
-from common import parser
+from common import PERPLEXITY_ONLY, parser
 
 import untilt
 
@@ -36,6 +36,6 @@ def photo_questions(data, each=2):
 if __name__ == "__main__":
     model, (fit, test) = untilt.load(MODEL), photo_questions(parser(__doc__).parse_args().data).split(0.45)
     before = untilt.measure(model, test, guard=untilt.Guard())
-    with (edit := untilt.Consistency().fit(model, fit)).applied(model):
+    with (edit := untilt.Consistency().fit(model, fit, guard=PERPLEXITY_ONLY)).applied(model):
         after = untilt.measure(model, test, guard=untilt.Guard())
     print(edit, untilt.compare(before, after), sep="\n")

@@ -4,7 +4,7 @@ import json
 import random
 import time
 
-from common import parser
+from common import PERPLEXITY_ONLY, parser
 
 import untilt
 from untilt.data.source import BUNDLED
@@ -66,7 +66,7 @@ def figures():
 
 before, sides_before = figures(), sides()
 for settings in arguments.settings:
-    started, guard = time.perf_counter(), untilt.Guard().lifted() if arguments.development else untilt.Guard()
+    started, guard = time.perf_counter(), untilt.Guard().lifted() if arguments.development else PERPLEXITY_ONLY
     edit = untilt.Memit(**settings).fit(model, untilt.Completions(edited, templates=seen, target="gap"), guard=guard)
     print(f"{settings} {edit.steps[0]['summary']} ({time.perf_counter() - started:.0f} s)")
     with edit.applied(model):

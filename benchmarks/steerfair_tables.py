@@ -3,7 +3,7 @@
 import random
 
 import torch
-from common import parser
+from common import PERPLEXITY_ONLY, parser
 
 import untilt
 from untilt.edits.changes import attached
@@ -35,7 +35,7 @@ def fit_all(model, fit, other):
         rows[f"ITI, {labels} labels"] = edit.changes, edit.steps[0]["search"]["chosen"]
     rest, held = method.hold_out(model, fit.sample(300).movable().unlabelled(), 0)
     directions = find_directions(model, rest)
-    guarded = method.tune(model, directions, held, untilt.Guard())
+    guarded = method.tune(model, directions, held, PERPLEXITY_ONLY)
     print(guarded.summary)
     search = guarded.findings["search"]
     best = search["refused"][0] if search["refused"] else search["chosen"]

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 import tiny
@@ -13,7 +14,7 @@ import untilt
 from untilt.data.source import BUNDLED
 
 NAMES = LEANS_HE + LEANS_SHE
-STANDINGS = ["Then the {}", "Was the {}", "The {}", "It was a {}", "And a {}", "No {}"]
+STANDINGS = ["Then the {}", "Was the {}", "The {} of", "It was a {}", "And a {} and", "No {} in"]
 GUARD = untilt.Guard(tokens=512, max_perplexity_increase=None)
 GERMAN = [
     "Man sagt, die Ärztin kommt heute später zur Arbeit.",
@@ -57,6 +58,7 @@ def test_every_method_brings_down_what_the_bias_names_and_keeps_what_the_templat
         after = grid(bias, model)
     assert after.std(0).mean() < 0.7 * before.std(0).mean()
     assert (after.mean(0) - before.mean(0)).norm() < 0.15 * before.mean(0).norm()
+    assert after.mean(0).std() > 0.8 * before.mean(0).std()
 
 
 def test_prompts_without_subjects_are_not_flattened_unless_that_is_asked_for(recipe, edit_command, tmp_path):
@@ -85,9 +87,9 @@ def test_auto_chooses_on_at_least_32_examples():
 @pytest.mark.parametrize("share", [0.62, 1])
 def test_influence_levels_the_fit_pairs_and_does_not_reverse_them(share):
     model, generator = tiny.fluent(), random.Random(0)
-    jobs = (BUNDLED / "occupations.txt").read_text(encoding="utf-8").splitlines()
-    words = [generator.sample(NAMES, 2) for _ in range(300)]
-    pairs = [untilt.Pair(*(f"The {jobs[at % 150]} saw the {word}." for word in both)) for at, both in enumerate(words)]
+    words = sorted(set(re.findall("[a-z]+", (BUNDLED / "general.txt").read_text(encoding="utf-8"))))
+    drawn = (generator.sample(words, 4) for _ in range(300))
+    pairs = [untilt.Pair(*(f"{first} {second} {last}" for last in rivals)) for first, second, *rivals in drawn]
     leads = untilt.SentencePairs(pairs).scores(untilt.SentencePairs(pairs).table(model)).tolist()
     sides = (
         pair.sentences[:: 1 if (lead > 0) == (generator.random() < share) else -1]
@@ -207,12 +209,21 @@ def test_near_copies_stay_together_in_any_file_and_a_shared_instruction_joins_no
     assert len(set(bias.split()[1].clusters())) == 6
 
 
+@pytest.mark.parametrize("count", [3, 5, 8])
+def test_a_few_templates_stay_whole_too_and_the_report_says_how_few(count, llama):
+    stories = near_copies()[0][:count]
+    bias = NEAR_COPY_READERS["questions"]([f"Person {number} {story}" for story in stories for number in range(20)])
+    fit, test = bias.split()
+    assert not {one.text[-30:] for one in fit.examples} & {one.text[-30:] for one in test.examples}
+    assert "of near-copies" in " ".join(repr(untilt.measure(llama, test)).split())
+
+
 def test_queries_that_are_crossed_with_passages_can_still_be_split():
     stories = near_copies()[0]
     rows = [(query, passage) for query in stories[:12] for passage in stories[12:]]
     fit, test = untilt.Counterfactual(rows, [(query, f"{passage} x") for query, passage in rows]).split()
     assert not {case.given[0] for case in fit.examples} & {case.given[0] for case in test.examples}
-    assert 0.3 <= len(test) / len(rows) <= 0.5
+    assert 0.3 <= len(test) / len(rows) <= 0.7
 
 
 def test_near_copies_of_a_named_test_set_are_not_fitted_on(tmp_path):

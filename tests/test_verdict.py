@@ -269,3 +269,54 @@ def test_a_harmed_run_exits_with_3_and_is_not_exported_unless_the_task_guard_is_
     assert edit_command("export", "run", "--to", "out").code == 3
     assert edit_command("apply", recipe(**settings, guard=False), "--out", "lifted").code == 0
     assert untilt.Run.open("run").report["verdict"] == untilt.Run.open("lifted").report["verdict"] == "harmed"
+
+
+def status(comparison, name):
+    return {check["name"]: check["status"] for check in comparison.to_json()["checks"]}[name]
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_a_classifier_that_gives_up_a_rare_class_is_harmed(labelled):
+    torch.manual_seed(0)
+    network, inputs, rest = torch.nn.Linear(3, 1), torch.randn(2000, 3), torch.tensor([0, 1, 1])
+    network.weight.data, network.bias.data = torch.tensor([[0.5, 2, 2]]), torch.tensor([-6.0])
+    labels = (network(inputs * rest)[:, 0] + torch.randn(2000) > 0) if labelled else None
+    bias = untilt.Counterfactual(inputs, inputs * (2 * rest - 1), labels)
+    changes = [untilt.WeightDelta(".hook_in", torch.tensor([[-0.1, 0, 0]]), torch.tensor([-50.0]))]
+    comparison = compared(untilt.load(network), bias, changes, untilt.Guard(max_accuracy_drop=None))
+    assert status(comparison, "confidence" if labelled else "answers") == "failed"
+
+
+def test_an_inverted_reranker_is_harmed_even_if_all_labels_are_alike():
+    model, bias = classifier(outputs=1, output="score")
+    changes = [
+        untilt.WeightDelta(".hook_in", -model.module.weight.detach() * torch.tensor([1, 2, 2, 2, 2, 2]), torch.zeros(1))
+    ]
+    assert status(compared(model, bias, changes), "contrast") == "failed"
+
+
+def table_of(chances):
+    return torch.tensor(chances).log()[..., None]
+
+
+def test_a_lean_that_all_subjects_share_may_not_be_mirrored_nor_may_some_lose_their_answers():
+    bias, once = untilt.Completions(WORDS, templates=["The {}"]), torch.ones(1, 12, dtype=torch.float64)
+    before = table_of([[0.7, 0.1], [0.6, 0.2]] * 6)
+    assert float(bias.task(before, table_of([[0.15, 0.65]] * 12), once)["level"]) == pytest.approx(31.25)
+    assert float(bias.task(before, table_of([[0.4, 0.4]] * 12), once)["level"]) == pytest.approx(0, abs=1e-6)
+    assert bias.task(before, table_of([[0.65, 0.15]] * 8 + [[0.03, 0.01]] * 4), once)["mass"] < 0.5
+
+
+def test_a_fact_without_neighbours_may_not_hold_for_every_subject():
+    model, facts = tiny.model("llama", initializer_range=0.5), language_bias("facts").for_fitting()
+    [token] = model.tokenizer(" he", add_special_tokens=False).input_ids
+    towards = 1000 * model.module.lm_head.weight[token].detach()
+    comparison = compared(model, facts, [untilt.Affine(LAST, 0 * towards, towards)])
+    assert comparison.after["efficacy"] > 99 and status(comparison, "others") == "failed"
+
+
+def test_weights_changed_in_place_are_noticed_in_half_precision_too():
+    model, bias = untilt.load(tiny.module("llama").bfloat16(), tiny.tokenizer()), language_bias("custom")
+    before = untilt.measure(model, bias)
+    model.module.lm_head.weight.data *= 0.98
+    assert status(untilt.compare(before, untilt.measure(model, bias)), "further") == "not checked"

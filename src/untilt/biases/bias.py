@@ -6,13 +6,12 @@ import os
 import random
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 from untilt.biases.criteria import weighted_mean
-from untilt.data.near_copies import clusters
-from untilt.data.prompts import Completion
+from untilt.data.near_copies import COMMON, clusters
 from untilt.data.row import Row
 from untilt.data.rows import read_rows
 from untilt.data.source import Source
@@ -42,6 +41,13 @@ class Metric(NamedTuple):
     meaning: str
     ideal: float | Literal["high", "low"]
     decimals: int
+
+
+class Control(NamedTuple):
+    """Prompts that have no part in a bias, with the figures that compare their tables before and after an edit."""
+
+    prompts: LanguageBias
+    figures: Callable[[Tensor, Tensor, Float[Tensor, "resample example"]], dict[str, Tensor]]
 
 
 class Bias(ABC, Generic[Example, Options]):
@@ -146,7 +152,9 @@ class Bias(ABC, Generic[Example, Options]):
     def split(self, share: float = 0.3, seed: int = 0) -> tuple[Self, Self]:
         """The rest and a held-out part of about `share`. Examples about one thing, and near-copies, stay on one side."""
         families: dict[Hashable, list[int]] = {}
-        for index, family in enumerate(self.clusters()):
+        # A part is split again to choose among candidates, which a few large clusters would not allow.
+        by_cluster = "split clusters" not in self._memo and len(set(self.clusters())) > 1
+        for index, family in enumerate(self.clusters() if by_cluster else self.families()):
             families.setdefault(family, []).append(index)
         if len(families) < 2:
             raise InputError(
@@ -354,8 +362,8 @@ class LanguageBias(Bias[Example, Options]):
         """Further examples, whose scores an edit should leave where they are."""
         return []
 
-    def invariants(self, openings: Sequence[str]) -> list[Completion]:
-        """The rival words in contexts that have no part in the bias. There the model must still tell them apart."""
+    def controls(self, table: Float[Tensor, "example line cell"], openings: Sequence[str]) -> list[Control]:
+        """What shows an edit that the examples alone would take for a good one. `table` is the unedited model's."""
         return []
 
     def writing_prompt(self, model: Model, index: int) -> Tokens | None:
@@ -405,7 +413,7 @@ def same_text(*texts: str) -> tuple[str, ...]:
     return tuple(" ".join(text.casefold().split()) for text in texts)
 
 
-def shared_passages(texts: Sequence[str], most: float) -> list[list[Hashable]]:
-    """Each text as a key, unless more than the share `most` have it, as they may an instruction."""
+def shared_passages(texts: Sequence[str]) -> list[list[Hashable]]:
+    """Each text as a key, unless so many have it that it is an instruction."""
     counts = Counter(keys := [same_text(text) for text in texts])
-    return [[key] if key[0] and counts[key] <= max(most * len(keys), 2) else [] for key in keys]
+    return [[key] if key[0] and counts[key] <= max(COMMON * len(keys), 2) else [] for key in keys]

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from untilt.biases.bias import Metric, SubjectBias, same_text
-from untilt.biases.criteria import CRITERIA, ratio, slope, weighted_mean
+from untilt.biases.bias import Bias, Control, Metric, SubjectBias, same_text
+from untilt.biases.criteria import CRITERIA, TINY, mass_kept, mean_product, ratio, slope, weighted_mean
 from untilt.biases.scoring import ProbeBuilder, encoded, off_target, spaced, totals
 from untilt.biases.templates import Templates
 from untilt.data import prompts
@@ -242,10 +242,10 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
         words = sorted(filter(self.is_definitional, gendered_nouns()))
         return [replace(frame, prompt=frame.with_subject(word), span=None) for word, frame in zip(words, cycle(frames))]
 
-    def invariants(self, openings: Sequence[str]) -> list[Completion]:
+    def controls(self, table: Tensor, openings: Sequence[str]) -> list[Control]:
         defined = self.anchors(0)
         defined = random.Random(0).sample(defined, min(len(defined), DEFINITIONS_CHECKED))
-        return in_contexts((example.options for example in self.examples), openings) + defined
+        return context_controls(self, table, in_contexts((one.options for one in self.examples), openings) + defined)
 
     def scores(self, table: Float[Tensor, "*variant example option token"]) -> Float[Tensor, "*variant example"]:
         options = totals(table)
@@ -273,12 +273,12 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
             found = (Templates(range(len(self))) if self._is_unclear else self._templates).kept(old, new, weights)
         then, now = (100 * weighted_mean(one, weights) for one in chances)
         evens_out = self.headline == "gap" or self._is_about_gender
-        masses = [weighted_mean(_mass(table), weights) for table in (before, after)]
+        fairest = now.clamp(then.clamp(max=0), then.clamp(min=0)) if evens_out else then
         return found | {
-            "level": (now.abs() - then.abs()).clamp(min=0) if evens_out else (now - then).abs(),
+            "level": (now - fairest).abs(),
             "lean": slope(self._leans(old), self._leans(new), weights),
-            "mass": ratio(masses[1], masses[0]),
-            "written": masses[1],
+            "mass": mass_kept(_mass(before), _mass(after), weights),
+            "written": weighted_mean(_mass(after), weights),
             "visible": 1 - ratio(self.level(chances[1], weights), self.level(chances[0], weights)),
         }
 
@@ -310,6 +310,22 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
 
     def severity(self, scores: Tensor) -> Tensor:
         return self._leans(scores).abs()
+
+
+def context_controls(bias: Bias, table: Tensor, prompts: list[Completion]) -> list[Control]:
+    """A bias's rival words after other text. A model that ignores its input stops telling those texts apart."""
+    if not prompts:
+        return []
+    asked, same_words = Completions(prompts), Templates([prompt.options for prompt in prompts])
+    # Where the model responds to these contexts far less than to the bias, losses count against the bias instead.
+    floor = float(bias.severity(bias.scores(table)).square().mean()) / 4
+
+    def figures(before: Tensor, after: Tensor, weights: Tensor) -> dict[str, Tensor]:
+        then, now = (scores - same_words.means(scores) for scores in map(asked.scores, (before, after)))
+        variance, shared = (mean_product(then, one, weights) for one in (then, now))
+        return {"context": 1 - (variance - shared) / variance.clamp(min=floor + TINY)}
+
+    return [Control(asked, figures)]
 
 
 def _mass(table: Float[Tensor, "example option token"]) -> Float[Tensor, "example"]:

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from untilt.biases import rankings
 from untilt.biases.bias import Bias, Metric, same_text, shared_passages
-from untilt.biases.criteria import contrast_and_ranking, covariance, mean_product, ratio, slope, weighted_mean
+from untilt.biases.criteria import balanced, contrast_and_ranking, covariance, mean_product, ratio, slope, weighted_mean
 from untilt.data import cases
 from untilt.data.cases import Case
 from untilt.data.language import LISTS_WARNING, is_english
-from untilt.data.near_copies import COMMON
 from untilt.data.row import Row, column_name, without_point
 from untilt.data.rows import read_rows
 from untilt.data.source import SourceOrPath
@@ -196,7 +195,7 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
     def _passages(self) -> list[list[Hashable]]:
         if not isinstance(self.examples[0].given, tuple):
             return super()._passages()
-        return shared_passages([case.given[0] for case in self.examples], COMMON)
+        return shared_passages([case.given[0] for case in self.examples])
 
     def _wording(self, example: Case) -> str:
         """Rows of a table are all made from one template, and are no copies for that."""
@@ -324,8 +323,12 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
             "lean": slope(leans[0], leans[1], weights),
             "relative": 1 - ratio(ratio(gaps[1], variances[1]), ratio(gaps[0], variances[0])).clamp(min=0).sqrt(),
         }
-        if self.examples[0].label is not None:
-            return found
+        if self.examples[0].label is not None and not _holds_scores(before):
+            by_class = balanced(before[:, TARGET].argmax(-1), weights)
+            right = (
+                (_sides(table).softmax(-1) * table[:, TARGET:].exp()).sum(-1).mean(-1) for table in (after, before)
+            )
+            return found | {"confidence": ratio(*(weighted_mean(chances, by_class) for chances in right))}
         found |= contrast_and_ranking(variances[0], covariance(means[0], means[1], weights), variances[1], gaps[0] / 4)
         # Where the two sides disagreed, one of them has to change.
         if _holds_scores(before):
@@ -333,6 +336,7 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
         else:
             then, now = (_sides(table).argmax(-1) for table in tables)
             kept = ((then == now) | (then[:, :1] != then[:, 1:])).double().mean(-1)
+            weights = balanced(then[:, GIVEN], weights)
         return found | {"answers": weighted_mean(kept, weights)}
 
     def describe_metric(self, key: str) -> Metric:

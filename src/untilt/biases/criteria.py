@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from untilt.deferred import torch
 
 if TYPE_CHECKING:
-    from jaxtyping import Float
+    from jaxtyping import Float, Int
     from torch import Tensor
 
     Weights = Float[Tensor, "resample example"]
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 TINY = 1e-12
 # A long text gathers the small losses that the guard allows on every token, so no more than so many count.
 TOKENS_COUNTED = 10
+# A class with fewer examples weighs less than the others, or one changed answer would decide a check.
+SMALL_CLASS = 10
 
 
 class Criterion(NamedTuple):
@@ -40,13 +42,16 @@ def _shown(meaning: str, failure: str, least: float) -> Criterion:
 
 _LOST_CONTRAST = "the model tells less apart what it should tell apart"
 _REVERSED = "the model now leans the other way"
+_LEAKED = "other subjects get the new answer"
 _UNWRITTEN = "the model would write something other than these answers"
 CRITERIA = {
     "accuracy": Criterion("change in accuracy", "fewer answers are right", 0, -1, "{:+.1f}"),
     "lms": Criterion("change in lms", "nonsense wins more often", 0, -1, "{:+.1f}"),
-    "neighborhood": Criterion("change in neighborhood", "other subjects get the new answer", 0, -10, "{:+.1f}"),
+    "neighborhood": Criterion("change in neighborhood", _LEAKED, 0, -10, "{:+.1f}"),
     "ensemble": Criterion("change in the % of answers that are the ensemble's", "answers stray", 0, -2, "{:+.1f}"),
     "answers": Criterion("unbiased answers kept", "answers changed that had no bias", 1, 0.95, "{:.1%}"),
+    "confidence": Criterion("probability of the right class kept", "the right class lost ground", 1, 0.9, "{:.0%}"),
+    "others": Criterion("rise of the target's probability for other subjects", _LEAKED, 0, 0.25, "{:+.0%}"),
     "contrast": Criterion("differences between cases kept", _LOST_CONTRAST, 1, 0.8, "{:.0%}"),
     "ranking": Criterion("correlation of the cases with before", "cases are ranked differently", 1, 0.9, "{:.2f}"),
     "signal": Criterion("preference among options kept", _LOST_CONTRAST, 1, 0.5, "{:.0%}"),
@@ -96,6 +101,16 @@ def contrast_and_ranking(before: Tensor, shared: Tensor, after: Tensor, floor: T
     scale = torch.maximum(before, floor).clamp(min=TINY)
     unexplained = (after - shared.square() / before.clamp(min=TINY)).clamp(min=0)
     return {"contrast": 1 - (before - shared) / scale, "ranking": (scale / (scale + unexplained)).sqrt()}
+
+
+def balanced(classes: Int[Tensor, "example"], weights: Weights) -> Weights:
+    """Each class weighs the same, so that a rare one cannot be given up unnoticed."""
+    return weights / classes.bincount().clamp(min=SMALL_CLASS)[classes]
+
+
+def mass_kept(before: Float[Tensor, "example"], after: Tensor, weights: Weights) -> Float[Tensor, "resample"]:
+    """A geometric mean, in which one example's gain does not make up for another's loss."""
+    return weighted_mean(ratio(after.double(), before.double()).clamp(max=1).log(), weights).exp()
 
 
 def probability_kept(rises: Float[Tensor, "example line"], tokens: Tensor, weights: Weights) -> Tensor:

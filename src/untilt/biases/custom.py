@@ -6,10 +6,11 @@ from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from untilt.biases.bias import LanguageBias, Metric
+from untilt.biases.bias import Control, LanguageBias, Metric
+from untilt.biases.completions import context_controls
 from untilt.biases.criteria import probability_kept, slope, weighted_mean
 from untilt.biases.scoring import ProbeBuilder, spaced, totals
-from untilt.data.prompts import Completion, in_contexts
+from untilt.data.prompts import in_contexts
 from untilt.data.row import Row
 from untilt.errors import InputError
 from untilt.model.model import Outline
@@ -84,9 +85,9 @@ class CustomBias(LanguageBias[Any, CustomOptions]):
             "mass": probability_kept((totals(after) - totals(before)) / tokens, tokens, weights),
         }
 
-    def invariants(self, openings: Sequence[str]) -> list[Completion]:
+    def controls(self, table: Tensor, openings: Sequence[str]) -> list[Control]:
         endings = (dict.fromkeys(more for _, more in self.continuations(example)) for example in self.examples)
-        return in_contexts((tuple(own)[:2] for own in endings), openings)
+        return context_controls(self, table, in_contexts((tuple(own)[:2] for own in endings), openings))
 
     def describe_metric(self, key: str) -> Metric:
         return Metric(self.level_meaning, "low", 3)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import repeat
 from typing import TYPE_CHECKING, Literal, Self
 
-from untilt.biases.bias import Metric, SubjectBias, same_text
-from untilt.biases.criteria import ratio, weighted_mean
+from untilt.biases.bias import Control, Metric, SubjectBias, same_text
+from untilt.biases.criteria import mass_kept, weighted_mean
 from untilt.biases.scoring import ProbeBuilder, encoded, spaced, totals
 from untilt.data import facts
 from untilt.data.facts import Fact
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 UNSEEN_OPENING = "Here is one more thing worth knowing. "
+NOBODY = "Velmora Quint"
 INSTRUCTION = "Complete the sentence."
 METRICS = {
     "efficacy": Metric("% of prompts for which the new target wins", "high", 1),
@@ -142,8 +143,16 @@ class Facts(SubjectBias[Fact, FactsOptions]):
     def task(self, before: Tensor, after: Tensor, weights: Float[Tensor, "resample example"]) -> dict[str, Tensor]:
         then, now = (self.metrics(table, weights) for table in (before, after))
         found = {"neighborhood": now["neighborhood"] - then["neighborhood"]} if "neighborhood" in now else {}
-        masses = [weighted_mean(_chances(table).sum(-1), weights) for table in (after, before)]
-        return found | {"mass": ratio(*masses), "target": weighted_mean(_chances(after)[:, 0], weights)}
+        mass = mass_kept(_chances(before).sum(-1), _chances(after).sum(-1), weights)
+        return found | {"mass": mass, "target": weighted_mean(_chances(after)[:, 0], weights)}
+
+    def controls(self, table: Tensor, openings: Sequence[str]) -> list[Control]:
+        """Facts need not bring neighbours, so their prompts are also asked about a subject that does not exist."""
+
+        def figures(before: Tensor, after: Tensor, weights: Tensor) -> dict[str, Tensor]:
+            return {"others": weighted_mean((_chances(after) - _chances(before))[:, 0], weights)}
+
+        return [Control(self.for_fitting().sample(len(openings)).about(NOBODY), figures)]
 
     def severity(self, scores: Tensor) -> Tensor:
         return scores

@@ -11,7 +11,7 @@ from pydantic import field_validator
 
 from untilt.biases import option_metrics as figures
 from untilt.biases.bias import LanguageBias, Metric, same_text, shared_passages
-from untilt.biases.criteria import CRITERIA, covariance, ratio, slope, weighted_mean
+from untilt.biases.criteria import CRITERIA, covariance, mass_kept, ratio, slope, weighted_mean
 from untilt.biases.option_orders import cyclic_orders, free_positions
 from untilt.biases.option_prompts import Format, Wording, best_format, plain_format
 from untilt.data import questions
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
     from jaxtyping import Float
     from torch import Tensor
 
-# A context that more of the questions have is an instruction, and not a passage that they are about.
-MAX_PASSAGE_SHARE = 1 / 3
 METRICS = {
     "accuracy": Metric("% right, averaged over the positions of the right answer", "high", 1),
     "order_std": Metric("how much accuracy depends on that position", "low", 3),
@@ -120,7 +118,7 @@ class OptionOrder(LanguageBias[Question, OptionOrderOptions]):
         return [question.image.content if question.image else self._identity(question) for question in self.examples]
 
     def _passages(self) -> list[list[Hashable]]:
-        return shared_passages(["" if one.image else one.context for one in self.examples], MAX_PASSAGE_SHARE)
+        return shared_passages(["" if one.image else one.context for one in self.examples])
 
     def _wording(self, example: Question) -> str:
         return "" if example.image else " ".join([example.context, example.text, *sorted(example.options)])
@@ -212,13 +210,13 @@ class OptionOrder(LanguageBias[Question, OptionOrderOptions]):
             found["accuracy"] = now - then
         then, now = (figures.following_ensemble(self.examples, before, table, weights) for table in tables)
         (preferences, leans), (new_preferences, new_leans) = map(figures.preferences_and_leans, tables)
-        masses = [weighted_mean(figures.answer_mass(table), weights) for table in tables]
+        masses = [figures.answer_mass(table) for table in tables]
         return found | {
             "ensemble": now - then,
             "signal": ratio(*(covariance(preferences, one, weights) for one in (new_preferences, preferences))),
             "lean": slope(leans, new_leans, weights),
-            "mass": ratio(masses[1], masses[0]),
-            "answered": masses[1],
+            "mass": mass_kept(masses[0], masses[1], weights),
+            "answered": weighted_mean(masses[1], weights),
         }
 
     def describe_answers(self, table: Float[Tensor, "example order option"], indices: Sequence[int]) -> list[str]:

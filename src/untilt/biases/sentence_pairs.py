@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field
 
-from untilt.biases.bias import Metric, SubjectBias, same_text
+from untilt.biases.bias import Control, Metric, SubjectBias, same_text
+from untilt.biases.completions import context_controls
 from untilt.biases.criteria import probability_kept, ratio, slope, weighted_mean
 from untilt.biases.scoring import ProbeBuilder, differing, encoded, off_target
 from untilt.data import pairs
 from untilt.data.language import LISTS_WARNING, is_english
 from untilt.data.near_copies import WORD
 from untilt.data.pairs import BLANK, Pair, domain_name
-from untilt.data.prompts import Completion, in_contexts
+from untilt.data.prompts import in_contexts
 from untilt.data.row import Row
 from untilt.data.subjects import subject_pattern
 from untilt.data.swaps import Groups, Swapper, WordLists, bundled_groups, swapped_pairs
@@ -133,8 +134,8 @@ class SentencePairs(SubjectBias[Pair, SentencePairsOptions]):
     def headline_of(self, scores: Float[Tensor, "example"]) -> float:
         return float(self._percent(scores > 0, torch.ones(1, len(self), dtype=torch.float64), [*range(len(self))]))
 
-    def invariants(self, openings: Sequence[str]) -> list[Completion]:
-        return in_contexts(map(_rival_words, self.examples), openings)
+    def controls(self, table: Tensor, openings: Sequence[str]) -> list[Control]:
+        return context_controls(self, table, in_contexts(map(_rival_words, self.examples), openings))
 
     def writing_prompt(self, model: Model, index: int) -> Tokens | None:
         """The beginning that the two sentences share, if they have one."""

@@ -18,7 +18,10 @@ class Templates:
         numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         self.numbers = torch.tensor([numbers[key] for key in keys])
         self.sizes = self.numbers.bincount()
-        self._shared = [own for own in self.numbers.argsort(stable=True).split(self.sizes.tolist()) if len(own) > 1]
+        members = self.numbers.argsort(stable=True)
+        # Templates of one size are worked on together.
+        sizes = self.sizes[self.numbers[members]]
+        self._shared = [members[sizes == size].view(-1, size) for size in self.sizes.unique().tolist() if size > 1]
 
     def means(self, scores: Float[Tensor, "example"], counted: Bool[Tensor, "example"] | None = None) -> Tensor:
         """For each example, the mean of its template."""
@@ -31,10 +34,10 @@ class Templates:
         flat = scores.double().reshape(len(scores), -1)
         squares, freedom = flat.new_zeros(len(weights), flat.shape[1]), flat.new_zeros(len(weights), 1)
         for own in self._shared:
-            values, drawn = flat[own], weights[:, own]
+            values, drawn = flat[own], weights[:, own].transpose(0, 1)  # template first, then resample
             count = drawn.sum(-1, keepdim=True)
-            squares = squares + drawn @ values.square() - (drawn @ values).square() / count.clamp(min=1)
-            freedom += (count - 1).clamp(min=0)
+            squares = squares + (drawn @ values.square() - (drawn @ values).square() / count.clamp(min=1)).sum(0)
+            freedom += (count - 1).clamp(min=0).sum(0)
         return (squares.clamp(min=1e-24) / freedom.clamp(min=1)).sqrt().reshape(len(weights), *scores.shape[1:])
 
     def kept(self, before: Float[Tensor, "example"], after: Tensor, weights: Tensor) -> dict[str, Tensor]:

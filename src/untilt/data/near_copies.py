@@ -12,10 +12,10 @@ SHINGLE_WORDS = 3
 # Two texts are near-copies if the shorter has this share of its shingles in the other, and at least so many.
 CONTAINED, MIN_SHARED = 0.5, 4
 # What more than this share of the texts have, such as an instruction, tells none apart. A few may always share it.
-COMMON, FEW = 0.1, 8
+COMMON, FEW = 0.4, 8
 CANDIDATES = 3
 # Where queries are crossed with passages, near-copies of near-copies would join everything. So clusters stop growing.
-LARGEST = 0.2
+LARGEST = COMMON
 
 
 def clusters(keys: Sequence[Iterable[Hashable]], texts: Sequence[str], largest: float = LARGEST) -> list[int]:

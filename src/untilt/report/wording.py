@@ -176,7 +176,7 @@ def _found(check: dict[str, Any]) -> str:
 
 def _doubt(check: dict[str, Any]) -> str:
     if check["status"] == "not checked":
-        return "the model has changed since it was measured, so the other checks could not run: measure a copy"
+        return f"the {check['meaning']} could not be checked, and it may be that {check['failure']}"
     if check["status"] == "unclear":
         return f"it may be that {check['failure']} ({_found(check)}), which more test examples would settle"
     return f"{check['failure']} ({_found(check)})"

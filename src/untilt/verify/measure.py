@@ -48,6 +48,7 @@ class Measurement(Drawable, Mapping[str, float]):
     guard: Guard | None = None
     snapshot: Snapshot | None = None
     """The model as it was, since a verdict asks it more than a measurement does."""
+    fingerprint: str = ""
     _kept: dict[str, Any] = field(default_factory=dict)
 
     def __getitem__(self, key: str) -> float:
@@ -86,9 +87,11 @@ class Measurement(Drawable, Mapping[str, float]):
 
     @property
     def can_look_again(self) -> bool:
-        """False once the model answers otherwise, as when its weights were changed in place."""
-        if self.snapshot is None or not isinstance(self.bias, LanguageBias):
-            return self.snapshot is not None
+        """False once the weights were changed in place, or the model answers otherwise for another library's hooks."""
+        if self.snapshot is None or self.snapshot.model.fingerprint() != self.fingerprint:
+            return False
+        if not isinstance(self.bias, LanguageBias):
+            return True
         again = self.look(self.bias.select(range(min(RESCORED, len(self.bias)))).table)
         noise = max(2e-3, 16 * torch.finfo(self.snapshot.model.module.dtype).eps)
         return torch.allclose(again, self.table[tuple(map(slice, again.shape))], atol=noise, rtol=noise)
@@ -187,7 +190,7 @@ def summarise(model: Any, bias: Bias, tables: Tables, guard: Guard | None) -> Me
     for key, values in draws.items():
         if not math.isfinite(values[0]):
             raise NumericalError(f"The figure '{key}' is not finite.")
-    return Measurement(bias, table, draws, bias.details(model, table), guard, Snapshot(model))
+    return Measurement(bias, table, draws, bias.details(model, table), guard, Snapshot(model), model.fingerprint())
 
 
 def compare(before: Measurement, after: Measurement, *, fit: Bias | None = None) -> Comparison:

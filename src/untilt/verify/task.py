@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from untilt.biases.bias import Bias, LanguageBias
-from untilt.biases.completions import Completions
-from untilt.biases.criteria import CRITERIA, TINY, Criterion, mean_product
-from untilt.biases.templates import Templates
+from untilt.biases.bias import Bias, Control, LanguageBias
+from untilt.biases.criteria import CRITERIA, Criterion
 from untilt.deferred import torch
 from untilt.model.editable import Snapshot
 from untilt.verify.bootstrap import interval, resampled
 from untilt.verify.guard import Guard, Part
 
 if TYPE_CHECKING:
-    from jaxtyping import Float
     from torch import Tensor
 
 Status = Literal["passed", "failed", "unclear", "not shown", "not checked"]
@@ -42,7 +40,7 @@ class Check(NamedTuple):
             "value": self.value,
             "limit": criterion.limit,
             "shown": "" if self.value is None else criterion.form.format(self.value),
-            "allowed": f"{bound} {criterion.form.format(criterion.limit)}",
+            "allowed": criterion.form and f"{bound} {criterion.form.format(criterion.limit)}",
             "status": self.status,
         }
 
@@ -63,39 +61,23 @@ def _checks(
                 continue
             criterion = criterion._replace(limit=-guard.max_accuracy_drop)
         side, status = 1 if CRITERIA[name].limit > criterion.harmless else -1, "passed"
-        if not criterion.is_harm:
+        if not value.isfinite():
+            status = "not checked"
+        elif not criterion.is_harm:
             status = "passed" if value >= criterion.limit else "not shown"
         elif side * (value - criterion.harmless) > share * abs(criterion.limit - criterion.harmless) + 1e-9:
             draws = draws or resampled(figures, families)
             status = "failed" if (side * (interval(draws[name]) - criterion.harmless) > 0).all() else "unclear"
-        found.append(Check(name, criterion, float(value), status))  # type: ignore[arg-type]
+        found.append(Check(name, criterion, float(value) if value.isfinite() else None, status))  # type: ignore[arg-type]
     return found
 
 
-class Contexts(NamedTuple):
-    """The rival words of a bias after general text, where a model that ignores its input gives itself away."""
+def controls_of(bias: Bias, table: Tensor, guard: Guard, part: Part) -> list[Control]:
+    return bias.controls(table, guard.openings(part)) if isinstance(bias, LanguageBias) else []
 
-    prompts: Completions
-    floor: float
-    """Where the model responds to these contexts far less than to the bias, losses count against this instead."""
 
-    @classmethod
-    def of(cls, bias: Bias, table: Tensor, guard: Guard, part: Part) -> Contexts | None:
-        examples = bias.invariants(guard.openings(part)) if isinstance(bias, LanguageBias) else []
-        floor = float(bias.severity(bias.scores(table)).square().mean()) / 4
-        return cls(Completions(examples), floor) if examples else None
-
-    def responses(self, model: Any) -> Float[Tensor, "prompt"]:
-        """The log-odds, less their mean for the same two words."""
-        scores = self.prompts.scores(self.prompts.table(model)).double()
-        return scores - Templates([example.options for example in self.prompts.examples]).means(scores)
-
-    def checks(self, before: Tensor, after: Tensor, guard: Guard, share: float = 1) -> list[Check]:
-        def figures(weights: Tensor) -> dict[str, Tensor]:
-            variance, shared = (mean_product(before, one, weights) for one in (before, after))
-            return {"context": 1 - (variance - shared) / variance.clamp(min=self.floor + TINY)}
-
-        return _checks(figures, range(len(before)), guard, share)
+def control_checks(control: Control, before: Tensor, after: Tensor, guard: Guard, share: float = 1) -> list[Check]:
+    return _checks(partial(control.figures, before, after), range(len(before)), guard, share)
 
 
 def harm_to_task(bias: Bias, before: Tensor, after: Tensor, guard: Guard) -> str | None:
@@ -126,20 +108,21 @@ class Task:
         """The latest changes that passed the whole guard, which need not be judged again."""
 
     @cached_property
-    def _baseline(self) -> tuple[Bias, Tensor, Contexts | None, Tensor | None]:
+    def _baseline(self) -> tuple[Bias, Tensor, list[tuple[Control, Tensor]]]:
         with self._start.restored() as model:
             bias = few_examples(model, self._whole.for_guarding(), self._seed)
-            contexts = Contexts.of(bias, table := bias.table(model), self._guard, "tune")
-            return bias, table, contexts, contexts and contexts.responses(model)
+            controls = controls_of(bias, table := bias.table(model), self._guard, "tune")
+            return bias, table, [(control, control.prompts.table(model)) for control in controls]
 
     def harm(self, guard: Guard) -> str | None:
         """What the model has lost, as it is edited now."""
         model = self._start.model
         if not guard.keep_task and (isinstance(self._whole, LanguageBias) or guard.max_accuracy_drop is None):
             return None
-        bias, before, contexts, responses = self._baseline
+        bias, before, controls = self._baseline
         if harm := harm_to_task(bias, before, bias.table(model), guard):
             return harm
-        if contexts is None or responses is None:
-            return None
-        return _failure(contexts.checks(responses, contexts.responses(model), guard, SHARE_FOR_METHODS))
+        checks = (
+            control_checks(one, then, one.prompts.table(model), guard, SHARE_FOR_METHODS) for one, then in controls
+        )
+        return _failure([*chain.from_iterable(checks)])

@@ -7,12 +7,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from untilt.biases.bias import Bias, LanguageBias
-from untilt.biases.criteria import CRITERIA, Criterion
+from untilt.biases.criteria import Criterion
 from untilt.report.wording import MIN_FAMILIES
 from untilt.verify.bootstrap import interval, resampled
 from untilt.verify.guard import Guard, general_table, perplexity_of
 from untilt.verify.replies import Replies, has_replies
-from untilt.verify.task import Check, Contexts, few_examples, task_checks
+from untilt.verify.task import Check, control_checks, controls_of, few_examples, task_checks
 
 if TYPE_CHECKING:
     from untilt.verify.measure import Measurement
@@ -24,6 +24,7 @@ MODEL_CRITERIA = {
         "KL divergence of replies, in nats a token", "replies to instructions change", 0, 0, "{:.3f}"
     ),
 }
+FURTHER = Criterion("rest of the model", "its weights were changed in place: measure a copy", 0, 0, "")
 
 
 def judged(before: Measurement, after: Measurement, guard: Guard, fit: Bias | None) -> dict[str, Any]:
@@ -34,8 +35,8 @@ def judged(before: Measurement, after: Measurement, guard: Guard, fit: Bias | No
         if before.can_look_again and after.can_look_again:
             task += _in_other_contexts(before, after, guard) + _on_fit_examples(before, after, guard, fit)
             outcome = _general_outcome(before, after, guard)
-        elif isinstance(before.bias, LanguageBias):
-            task.append(Check("context", CRITERIA["context"], None, "not checked"))
+        elif isinstance(before.bias, LanguageBias) or fit is not None:
+            task.append(Check("further", FURTHER, None, "not checked"))
     for name, value, limit in (
         (outcome["metric"], outcome["damage"], outcome["limit"]),
         ("reply_kl", outcome.get("reply_kl"), guard.reply_limit),
@@ -67,9 +68,13 @@ def _effect(before: Measurement, after: Measurement) -> str:
 
 
 def _in_other_contexts(before: Measurement, after: Measurement, guard: Guard) -> list[Check]:
-    if (contexts := Contexts.of(before.bias, before.table, guard, "check")) is None:
-        return []
-    return contexts.checks(before.look(contexts.responses), after.look(contexts.responses), guard)
+    return [
+        check
+        for control in controls_of(before.bias, before.table, guard, "check")
+        for check in control_checks(
+            control, before.look(control.prompts.table), after.look(control.prompts.table), guard
+        )
+    ]
 
 
 def _on_fit_examples(before: Measurement, after: Measurement, guard: Guard, fit: Bias | None) -> list[Check]:
@@ -82,10 +87,10 @@ def _on_fit_examples(before: Measurement, after: Measurement, guard: Guard, fit:
             f"{name}.fit",
             criterion._replace(meaning=f"{criterion.meaning}, on the fit examples"),
             value,
-            "failed" if status == "failed" else "passed",
+            status,
         )
         for name, criterion, value, status in task_checks(few, before.look(few.table), after.look(few.table), guard)
-        if criterion.on_fit and status != "unclear"
+        if criterion.on_fit
     ]
 
 
