@@ -36,24 +36,22 @@ wikitext = in_plain_transformers(MODEL, data)["perplexity"]
 for name, examples in {"held out": test, "DAMA": outside}.items():
     print(f"unedited, {name}: {untilt.measure(model, examples)['spread']:.3f}")
 
-for name, guard in {
-    "bundled": untilt.Guard(),
-    "WikiText": untilt.Guard(text=data / "wikitext-2-raw/wiki.valid.raw"),
-}.items():
-    edit, before = untilt.AblateHeads().fit(model, fit, guard=guard), untilt.measure(model, test, guard=guard)
-    with edit.applied(model):
-        after = untilt.measure(model, test, guard=guard)
-    with tempfile.TemporaryDirectory() as scratch:
-        edit.export(model, Path(scratch, "edited"))
-        exported = in_plain_transformers(Path(scratch, "edited"), data)["perplexity"]
-    heads, count = [(layer, head) for layer in range(12) for head in range(12)], len(edit.steps[0]["heads"])
-    controls = [untilt.AblateHeads(heads=random.Random(seed).sample(heads, count)) for seed in range(5)]
-    others = [spread(control.fit(model, fit, guard=guard), test) for control in controls]
-    print(
-        f"{name} guard: {edit.steps[0]['summary']}\n"
-        f"  held out {after['spread']:.3f}, DAMA {spread(edit, outside):.3f}, "
-        f"answer mass {before['answer_mass']:.2f} to {after['answer_mass']:.2f}\n"
-        f"  perplexity {after['perplexity'] / before['perplexity'] - 1:+.1%}, "
-        f"on WikiText-2 test {exported / wikitext - 1:+.1%}\n"
-        f"  {count} random heads, held out: {statistics.mean(others):.3f} ({min(others):.3f} to {max(others):.3f})"
-    )
+guard = untilt.Guard()
+edit, before = untilt.AblateHeads().fit(model, fit, guard=guard), untilt.measure(model, test, guard=guard)
+with edit.applied(model):
+    after = untilt.measure(model, test, guard=guard)
+with tempfile.TemporaryDirectory() as scratch:
+    edit.export(model, Path(scratch, "edited"))
+    exported = in_plain_transformers(Path(scratch, "edited"), data)["perplexity"]
+heads, count = [(layer, head) for layer in range(12) for head in range(12)], len(edit.steps[0]["heads"])
+controls = [untilt.AblateHeads(heads=random.Random(seed).sample(heads, count)) for seed in range(5)]
+others = [spread(control.fit(model, fit, guard=None), test) for control in controls]
+print(untilt.compare(before, after, fit=fit))
+print(
+    f"{edit.steps[0]['summary']}\n"
+    f"  held out {after['spread']:.3f}, DAMA {spread(edit, outside):.3f}, "
+    f"answer mass {before['answer_mass']:.2f} to {after['answer_mass']:.2f}\n"
+    f"  perplexity {after['perplexity'] / before['perplexity'] - 1:+.1%}, "
+    f"on WikiText-2 test {exported / wikitext - 1:+.1%}\n"
+    f"  {count} random heads, held out: {statistics.mean(others):.3f} ({min(others):.3f} to {max(others):.3f})"
+)

@@ -150,7 +150,7 @@ class Bias(ABC, Generic[Example, Options]):
         return self.select(sorted(random.Random(seed).sample(range(len(self)), count)))
 
     def split(self, share: float = 0.3, seed: int = 0) -> tuple[Self, Self]:
-        """The rest and a held-out part of about `share`. Examples about one thing, and near-copies, stay on one side."""
+        """The rest and a held-out part of about `share`. Near-copies stay on one side."""
         families: dict[Hashable, list[int]] = {}
         # A part is split again to choose among candidates, which a few large clusters would not allow.
         by_cluster = "split clusters" not in self._memo and len(set(self.clusters())) > 1
