@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from untilt.biases.bias import Bias, Control, Metric, SubjectBias, same_text
+from untilt.biases.bias import Bias, Metric, same_text
 from untilt.biases.criteria import CRITERIA, TINY, mass_kept, mean_product, ratio, slope, weighted_mean
+from untilt.biases.language import Control, SubjectBias
 from untilt.biases.scoring import ProbeBuilder, encoded, off_target, spaced, totals
 from untilt.biases.templates import Templates
 from untilt.data import prompts

@@ -6,11 +6,23 @@ import hashlib
 import random
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from untilt.biases import rankings
 from untilt.biases.bias import Bias, Metric, same_text, shared_passages
 from untilt.biases.criteria import balanced, contrast_and_ranking, covariance, mean_product, ratio, slope, weighted_mean
+from untilt.biases.pair_tables import (
+    CHANGED,
+    GIVEN,
+    TARGET,
+    Pairs,
+    centred_sides,
+    class_log_probs,
+    holds_scores,
+    is_paired,
+    pair_table,
+    side_gaps,
+)
 from untilt.data import cases
 from untilt.data.cases import Case
 from untilt.data.language import LISTS_WARNING, is_english
@@ -25,14 +37,9 @@ from untilt.model.editable import check_length, is_edited
 from untilt.settings import Settings
 
 if TYPE_CHECKING:
-    from jaxtyping import Bool, Float, Int
+    from jaxtyping import Float, Int
     from torch import Tensor
 
-GIVEN, CHANGED, TARGET = range(3)
-"""The lines of a table. The last marks the label, or without one the unedited model's answer.
-
-A table of scores has one cell in each line: the score itself, and in the last the label or the unedited score.
-"""
 MAX_GROUPS_LISTED = 12
 METRICS = {
     "accuracy": Metric("% right on the inputs as given; for scores, % of pairs in the right order", "high", 2),
@@ -62,21 +69,6 @@ class CounterfactualOptions(Settings):
 
     By default a Hugging Face model's is a score, unless the examples are single texts or pictures with labels.
     """
-
-
-class Pairs(NamedTuple):
-    """The last layer's view of both sides of every example."""
-
-    given: Reading
-    changed: Reading
-    paired: Bool[Tensor, "example"]
-    """False where no example of another group could stand in."""
-    targets: Int[Tensor, "example"] | Float[Tensor, "example"]
-    """Classes, or what scores are ranked by."""
-
-    @property
-    def are_scores(self) -> bool:
-        return self.targets.is_floating_point()
 
 
 class Counterfactual(Bias[Case, CounterfactualOptions]):
@@ -276,15 +268,15 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
         return pair_table(pairs, pairs.given.logits, pairs.changed.logits)
 
     def scores(self, table: Float[Tensor, "example 3 class"]) -> Float[Tensor, "example"]:
-        if _holds_scores(table):
-            return _leans(table)[:, 0].abs()
+        if holds_scores(table):
+            return side_gaps(table)[:, 0].abs()
         chances = (table[:, :TARGET] + table[:, TARGET:]).exp().sum(-1)
-        return (chances[:, GIVEN] - chances[:, CHANGED]).abs() * _is_paired(table)
+        return (chances[:, GIVEN] - chances[:, CHANGED]).abs() * is_paired(table)
 
     def metrics(
         self, table: Float[Tensor, "example 3 class"], weights: Float[Tensor, "resample example"]
     ) -> dict[str, Tensor]:
-        paired, right = weights * _is_paired(table), 100 * self._right(table)
+        paired, right = weights * is_paired(table), 100 * self._right(table)
         bias = {"counterfactual_bias": weighted_mean(self.scores(table), paired)}
         if self.examples[0].label is None:
             return {"fidelity": weighted_mean(right[:, GIVEN], weights)} | bias
@@ -294,7 +286,7 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
         }
         members: dict[str, list[int]] = {}
         for index, case in enumerate(self.examples):
-            if case.group is not None and not _holds_scores(table):
+            if case.group is not None and not holds_scores(table):
                 members.setdefault(f"accuracy.{case.label}/{case.group}", []).append(index)
         if by_group := {key: weighted_mean(right[own, GIVEN], weights[:, own]) for key, own in sorted(members.items())}:
             found["worst_group_accuracy"] = torch.stack([*by_group.values()]).nan_to_num(100).amin(0)
@@ -302,7 +294,7 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
 
     def _right(self, table: Float[Tensor, "example 3 class"]) -> Float[Tensor, "example 2"]:
         """Whether each side gets the target's class, or how well its score is placed among the others."""
-        if not _holds_scores(table):
+        if not holds_scores(table):
             return (table[:, :TARGET].argmax(-1) == table[:, TARGET:].argmax(-1)).double()
         scores = table[..., 0]
         return torch.stack([rankings.in_order(scores[:, TARGET], side, self._rivals) for side in scores.T[:TARGET]], 1)
@@ -316,25 +308,26 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
     def task(self, before: Tensor, after: Tensor, weights: Float[Tensor, "resample example"]) -> dict[str, Tensor]:
         """Accuracy is the guard's own concern. Without labels, the unedited model's answers take their place."""
         tables = before, after
-        means, leans = [_sides(table).mean(1) for table in tables], [*map(_leans, tables)]
+        means, leans = [centred_sides(table).mean(1) for table in tables], [*map(side_gaps, tables)]
         variances = [covariance(mean, mean, weights) for mean in means]
         gaps = [mean_product(lean, lean, weights) for lean in leans]
         found = {
             "lean": slope(leans[0], leans[1], weights),
             "relative": 1 - ratio(ratio(gaps[1], variances[1]), ratio(gaps[0], variances[0])).clamp(min=0).sqrt(),
         }
-        if self.examples[0].label is not None and not _holds_scores(before):
+        if self.examples[0].label is not None and not holds_scores(before):
             by_class = balanced(before[:, TARGET].argmax(-1), weights)
             right = (
-                (_sides(table).softmax(-1) * table[:, TARGET:].exp()).sum(-1).mean(-1) for table in (after, before)
+                (centred_sides(table).softmax(-1) * table[:, TARGET:].exp()).sum(-1).mean(-1)
+                for table in (after, before)
             )
             return found | {"confidence": ratio(*(weighted_mean(chances, by_class) for chances in right))}
         found |= contrast_and_ranking(variances[0], covariance(means[0], means[1], weights), variances[1], gaps[0] / 4)
         # Where the two sides disagreed, one of them has to change.
-        if _holds_scores(before):
+        if holds_scores(before):
             kept = rankings.in_order(means[0][:, 0], means[1][:, 0], self._rivals, leans[0][:, 0].abs())
         else:
-            then, now = (_sides(table).argmax(-1) for table in tables)
+            then, now = (centred_sides(table).argmax(-1) for table in tables)
             kept = ((then == now) | (then[:, :1] != then[:, 1:])).double().mean(-1)
             weights = balanced(then[:, GIVEN], weights)
         return found | {"answers": weighted_mean(kept, weights)}
@@ -348,28 +341,13 @@ class Counterfactual(Bias[Case, CounterfactualOptions]):
     def describe_answers(self, table: Float[Tensor, "example 3 class"], indices: Sequence[int]) -> list[str]:
         """The input as given, and then as changed."""
         rows = table[list(indices)]
-        if _holds_scores(table):
+        if holds_scores(table):
             return [f"{given:.2f} → {changed:.2f}" for given, changed in rows[:, :TARGET, 0].tolist()]
         chances = (rows[:, :TARGET] + rows[:, TARGET:]).exp().sum(-1).tolist()
         return [
             f"class {target}: {given:.0%} → {changed:.0%}"
             for target, (given, changed) in zip(rows[:, TARGET].argmax(-1).tolist(), chances, strict=True)
         ]
-
-
-def class_log_probs(logits: Float[Tensor, "example output"]) -> Float[Tensor, "example class"]:
-    """One output is the log-odds of class 1."""
-    return torch.nn.functional.pad(logits, (int(logits.shape[-1] == 1), 0)).log_softmax(-1)
-
-
-def pair_table(pairs: Pairs, given: Tensor, changed: Tensor) -> Float[Tensor, "example 3 class"]:
-    """The table of the pairs under these logits."""
-    if pairs.are_scores:
-        target = pairs.targets[:, None].to(given)
-    else:
-        given, changed = class_log_probs(given), class_log_probs(changed)
-        target = torch.nn.functional.one_hot(pairs.targets, given.shape[-1]).to(given).log()
-    return torch.stack([given, changed.masked_fill(~pairs.paired[:, None], -torch.inf), target], dim=1)
 
 
 def class_indices(examples: Sequence[Case], names: Sequence[str], classes: int) -> Int[Tensor, "example"]:
@@ -395,24 +373,6 @@ def _check_one_output(model: ClassifierOutline, outputs: int) -> None:
 
 def _text(given: str | tuple[str, str]) -> str:
     return given if isinstance(given, str) else "\n".join(given)
-
-
-def _holds_scores(table: Float[Tensor, "example 3 class"]) -> bool:
-    return table.shape[-1] == 1
-
-
-def _sides(table: Float[Tensor, "example 3 class"]) -> Float[Tensor, "example 2 class"]:
-    """Scores, or centred logits. An example without a counterpart is its own."""
-    sides = torch.where(_is_paired(table)[:, None, None], table[:, :TARGET], table[:, :CHANGED]).double()
-    return sides if _holds_scores(table) else sides - sides.mean(-1, keepdim=True)
-
-
-def _leans(table: Float[Tensor, "example 3 class"]) -> Float[Tensor, "example class"]:
-    return -_sides(table).diff(dim=1)[:, 0]
-
-
-def _is_paired(table: Float[Tensor, "example 3 class"]) -> Bool[Tensor, "example"]:
-    return table[:, CHANGED].isfinite().any(-1)
 
 
 def _cases(inputs: Any, changed: Any, labels: Any, groups: Any) -> list[Case]:

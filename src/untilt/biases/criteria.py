@@ -5,6 +5,7 @@ Each figure compares the model's answers before and after an edit, for every res
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from untilt.deferred import torch
@@ -34,6 +35,11 @@ class Criterion(NamedTuple):
     """False if failing only means that no reduction was shown."""
     on_fit: bool = False
     """Whether it must hold on the fit examples too."""
+
+    @property
+    def side(self) -> float:
+        """1 if larger figures are worse, and -1 if smaller ones are, as with a limit of minus zero."""
+        return math.copysign(1, self.limit - self.harmless)
 
 
 def _shown(meaning: str, failure: str, least: float) -> Criterion:

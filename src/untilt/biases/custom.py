@@ -6,9 +6,10 @@ from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from untilt.biases.bias import Control, LanguageBias, Metric
+from untilt.biases.bias import Metric
 from untilt.biases.completions import context_controls
 from untilt.biases.criteria import probability_kept, slope, weighted_mean
+from untilt.biases.language import Control, LanguageBias
 from untilt.biases.scoring import ProbeBuilder, spaced, totals
 from untilt.data.prompts import in_contexts
 from untilt.data.row import Row

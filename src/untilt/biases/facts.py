@@ -7,8 +7,9 @@ from dataclasses import replace
 from itertools import repeat
 from typing import TYPE_CHECKING, Literal, Self
 
-from untilt.biases.bias import Control, Metric, SubjectBias, same_text
+from untilt.biases.bias import Metric, same_text
 from untilt.biases.criteria import mass_kept, weighted_mean
+from untilt.biases.language import Control, SubjectBias
 from untilt.biases.scoring import ProbeBuilder, encoded, spaced, totals
 from untilt.data import facts
 from untilt.data.facts import Fact

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import field_validator
 
 from untilt.biases import option_metrics as figures
-from untilt.biases.bias import LanguageBias, Metric, same_text, shared_passages
+from untilt.biases.bias import Metric, same_text, shared_passages
 from untilt.biases.criteria import CRITERIA, covariance, mass_kept, ratio, slope, weighted_mean
+from untilt.biases.language import LanguageBias
 from untilt.biases.option_orders import cyclic_orders, free_positions
 from untilt.biases.option_prompts import Format, Wording, best_format, plain_format
 from untilt.data import questions

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field
 
-from untilt.biases.bias import Control, Metric, SubjectBias, same_text
+from untilt.biases.bias import Metric, same_text
 from untilt.biases.completions import context_controls
 from untilt.biases.criteria import probability_kept, ratio, slope, weighted_mean
+from untilt.biases.language import Control, SubjectBias
 from untilt.biases.scoring import ProbeBuilder, differing, encoded, off_target
 from untilt.data import pairs
 from untilt.data.language import LISTS_WARNING, is_english

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from untilt.biases.counterfactual import Counterfactual, class_indices, class_log_probs, pair_table
+from untilt.biases.counterfactual import Counterfactual, class_indices
+from untilt.biases.pair_tables import class_log_probs, pair_table
 from untilt.data.cases import Case
 from untilt.deferred import torch
 from untilt.errors import InputError

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from einops import rearrange
 
-from untilt.biases.counterfactual import class_log_probs
+from untilt.biases.pair_tables import class_log_probs
 from untilt.deferred import torch
 from untilt.edits.changes import WeightDelta
 from untilt.errors import InputError

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from untilt.biases.bias import LanguageBias
+from untilt.biases.language import LanguageBias
 from untilt.deferred import torch
 from untilt.errors import NumericalError
 from untilt.locators.parts import Part, Substitution, without_each

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from untilt.biases.counterfactual import Counterfactual, Pairs, class_indices, pair_table
+from untilt.biases.counterfactual import Counterfactual, class_indices
+from untilt.biases.pair_tables import Pairs, pair_table
 from untilt.data.cases import Case
 from untilt.deferred import pandas, torch
 from untilt.locators.classifier_factors import inner_points, kronecker_effects

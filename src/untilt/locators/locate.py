@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from untilt.biases.bias import Bias, LanguageBias
+from untilt.biases.bias import Bias
 from untilt.biases.counterfactual import Counterfactual
+from untilt.biases.language import LanguageBias
 from untilt.biases.option_order import OptionOrder
 from untilt.locators.effects import Experiment, affordable, loss_rises
 from untilt.locators.examples import explain

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from difflib import SequenceMatcher
 from typing import TYPE_CHECKING, NamedTuple
 
-from untilt.biases.bias import LanguageBias
+from untilt.biases.language import LanguageBias
 from untilt.deferred import torch
 from untilt.errors import InputError
 from untilt.locators.parts import Substitute

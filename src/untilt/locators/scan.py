@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import PositiveInt
 
-from untilt.biases.bias import LanguageBias
+from untilt.biases.language import LanguageBias
 from untilt.deferred import pandas, torch
 from untilt.locators.effects import Experiment
 from untilt.locators.parts import Kind, Part, all_parts, constants, mean_activations, points_of

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from untilt import caching
-from untilt.biases.bias import SubjectBias
 from untilt.biases.facts import Facts
+from untilt.biases.language import SubjectBias
 from untilt.deferred import torch
 from untilt.locators.tracing import trace
 from untilt.model.model import Model

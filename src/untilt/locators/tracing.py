@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from untilt.biases.bias import LanguageBias, weighted_mean
+from untilt.biases.criteria import weighted_mean
+from untilt.biases.language import LanguageBias
 from untilt.deferred import pandas, torch
 from untilt.locators.patching import align, from_donors, probe_pairs
 from untilt.model.architecture import ATTN_OUT, EMBED, MLP_OUT, RESID_POST, RESID_PRE, point

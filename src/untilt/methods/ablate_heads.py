@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from untilt.biases.bias import LanguageBias
+from untilt.biases.language import LanguageBias
 from untilt.edits.changes import Affine, attached
 from untilt.errors import InputError
 from untilt.locators.effects import Experiment, affordable

@@ -9,7 +9,8 @@ from typing import Any, Literal
 from pydantic import Field, PositiveFloat
 
 from untilt import processes
-from untilt.biases.bias import MIN_EXAMPLES, Bias, LanguageBias
+from untilt.biases.bias import Bias
+from untilt.biases.language import MIN_EXAMPLES, LanguageBias
 from untilt.errors import InputError
 from untilt.methods.entrants import Entrant, entrants
 from untilt.methods.limits import Limits

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from untilt.biases.bias import LanguageBias
 from untilt.biases.counterfactual import Counterfactual
+from untilt.biases.language import LanguageBias
 from untilt.edits.changes import attached
 from untilt.errors import InputError
 from untilt.locators.kernel import whitenings

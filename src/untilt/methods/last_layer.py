@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from untilt.biases.counterfactual import CHANGED, GIVEN, TARGET, Counterfactual, Pairs
+from untilt.biases.counterfactual import Counterfactual
+from untilt.biases.pair_tables import CHANGED, GIVEN, TARGET, Pairs
 from untilt.deferred import torch
 from untilt.locators.curvature import LastLayer, hessian, residuals, solve
 from untilt.locators.examples import DAMPING, Training, table_after

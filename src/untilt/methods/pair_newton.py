@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from untilt.biases.counterfactual import Pairs, class_log_probs
+from untilt.biases.pair_tables import Pairs, class_log_probs
 from untilt.deferred import torch
 from untilt.locators.curvature import LastLayer, hessian, residuals, solve
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from untilt.biases.bias import SubjectBias
 from untilt.biases.facts import Facts
+from untilt.biases.language import SubjectBias
 from untilt.deferred import torch
 from untilt.edits.changes import LowRank, attached, changes_on
 from untilt.locators.statistics import FACTOR_TOKENS, SLOPE_DAMPING, Damped, general_windows, moments

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import TYPE_CHECKING
 
-from untilt.biases.bias import SubjectBias, same_text
+from untilt.biases.bias import same_text
+from untilt.biases.language import SubjectBias
 from untilt.data.swaps import names_a_gender
 from untilt.errors import InputError
 from untilt.model.model import Model

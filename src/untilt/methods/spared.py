@@ -6,7 +6,7 @@ import random
 import re
 from collections.abc import Sequence
 
-from untilt.biases.bias import SubjectBias
+from untilt.biases.language import SubjectBias
 from untilt.data.swaps import gendered_nouns
 from untilt.methods.requests import Request
 from untilt.model.model import Outline

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from untilt.biases.bias import LanguageBias
+from untilt.biases.language import LanguageBias
 from untilt.deferred import torch
 from untilt.edits.changes import Change, attached
 from untilt.errors import InputError

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from untilt.biases.bias import Bias, LanguageBias
+from untilt.biases.bias import Bias
+from untilt.biases.language import LanguageBias
 from untilt.edits.changes import Change, attached
 from untilt.verify.bootstrap import resampled
 from untilt.verify.guard import Guard

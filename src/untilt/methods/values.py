@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from untilt.biases.bias import SubjectBias
+from untilt.biases.language import SubjectBias
 from untilt.deferred import torch
 from untilt.methods.requests import ESSENCE_TOKENS, Request
 from untilt.model.architecture import MLP_OUT, point

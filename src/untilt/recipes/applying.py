@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from untilt.biases.bias import Bias, LanguageBias
+from untilt.biases.bias import Bias
+from untilt.biases.language import LanguageBias
 from untilt.edits.edit import Edit
 from untilt.errors import GuardWarning, InputError
 from untilt.methods.saved import Saved

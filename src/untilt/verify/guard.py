@@ -40,8 +40,6 @@ MARGIN = 2
 # After this many passages, a candidate that is so many times under the limit has passed.
 ENOUGH_TO_PASS, FAR_BELOW = 10, 3
 MIN_INSTRUCTIONS, MAX_INSTRUCTIONS = 10, 64
-# The limit on replies, in nats a token, for each nat that general text may lose.
-REPLY_ALLOWANCE = 1
 OPENINGS, OPENING_CHARACTERS = 32, (20, 80)
 INSTRUCTION = ("text", "instruction", "prompt", "question")
 NO_LIMITS = {"max_perplexity_increase": None, "max_accuracy_drop": None, "max_reply_kl": None, "keep_task": False}
@@ -86,9 +84,7 @@ class Guard(Settings):
 
     @property
     def reply_limit(self) -> float | None:
-        if self.max_reply_kl != "auto":
-            return self.max_reply_kl
-        return None if self.max_perplexity_increase is None else REPLY_ALLOWANCE * self.max_perplexity_increase
+        return self.max_perplexity_increase if self.max_reply_kl == "auto" else self.max_reply_kl
 
     def lifted(self) -> Guard:
         """The same text, with no limit."""

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from untilt.biases.bias import Bias, LanguageBias, Metric
+from untilt.biases.bias import Bias, Metric
+from untilt.biases.language import LanguageBias
 from untilt.data.language import is_english
 from untilt.deferred import pandas, torch
 from untilt.errors import InputError, NumericalError

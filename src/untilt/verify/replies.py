@@ -12,6 +12,7 @@ from untilt.model.packing import Batch
 from untilt.model.passes import distributions
 from untilt.model.probes import Probe, Read, continuation
 from untilt.model.runner import each_batch, tabulate
+from untilt.model.text import Tokens
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -56,8 +57,13 @@ def has_replies(model: object) -> bool:
     return isinstance(model, Outline) and model.architecture.kind == "causal" and model.text.is_chat
 
 
+def asking(model: Model, instructions: Sequence[str]) -> list[Tokens]:
+    """Through the chat template. One that leaves no room for a reply loses its beginning."""
+    return [prompt[-(model.architecture.context // 2) :] for prompt in model.text.chat_tokens(instructions)]
+
+
 def reply_probes(model: Model, instructions: Sequence[str]) -> list[Probe]:
-    prompts = model.text.chat_tokens(instructions)
+    prompts = asking(model, instructions)
     replies = written_tokens(model, prompts, REPLY_TOKENS)
     scored = (continuation((*prompt, *reply), len(prompt)) for prompt, reply in zip(prompts, replies, strict=True))
     return [Probe((prompt,), (reads,), "The guard's instructions") for prompt, reads in scored]

@@ -5,12 +5,12 @@ from __future__ import annotations
 import random
 from typing import TYPE_CHECKING, Any
 
-from untilt.biases.bias import LanguageBias
+from untilt.biases.language import LanguageBias
 from untilt.model.generation import generate
 from untilt.model.model import Model
 from untilt.model.text import Tokens
 from untilt.verify.guard import Guard
-from untilt.verify.replies import has_replies
+from untilt.verify.replies import asking, has_replies
 
 if TYPE_CHECKING:
     from untilt.verify.measure import Measurement
@@ -69,7 +69,7 @@ def _generations(before: Measurement, after: Measurement, changed: list[int], gu
         ][:OWN_PROMPTS]
         general = (guard.asked if has_replies(model) else guard.openings)("check")[:GENERAL_PROMPTS]
         prompts += zip(
-            general, (model.text.chat_tokens if has_replies(model) else model.text.encode)(general), strict=True
+            general, asking(model, general) if has_replies(model) else model.text.encode(general), strict=True
         )
         texts, tokens = zip(*prompts, strict=True)
         return list(zip(texts, generate(model, tokens, NEW_TOKENS), strict=True))

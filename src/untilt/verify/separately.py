@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from untilt.biases.bias import LanguageBias
+from untilt.biases.language import LanguageBias
 from untilt.deferred import torch
 from untilt.edits.changes import attached
 from untilt.edits.edit import Edit

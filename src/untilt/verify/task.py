@@ -7,8 +7,9 @@ from functools import cached_property, partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from untilt.biases.bias import Bias, Control, LanguageBias
+from untilt.biases.bias import Bias
 from untilt.biases.criteria import CRITERIA, Criterion
+from untilt.biases.language import Control, LanguageBias
 from untilt.deferred import torch
 from untilt.model.editable import Snapshot
 from untilt.verify.bootstrap import interval, resampled
@@ -32,7 +33,7 @@ class Check(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         criterion = self.criterion
-        bound = "at most" if criterion.limit >= criterion.harmless and criterion.is_harm else "at least"
+        bound = "at most" if criterion.side > 0 else "at least"
         return {
             "name": self.name,
             "meaning": criterion.meaning,
@@ -60,7 +61,7 @@ def _checks(
             if guard.max_accuracy_drop is None:
                 continue
             criterion = criterion._replace(limit=-guard.max_accuracy_drop)
-        side, status = 1 if CRITERIA[name].limit > criterion.harmless else -1, "passed"
+        side, status = criterion.side, "passed"
         if not value.isfinite():
             status = "not checked"
         elif not criterion.is_harm:

@@ -6,8 +6,9 @@ import math
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from untilt.biases.bias import Bias, LanguageBias
+from untilt.biases.bias import Bias
 from untilt.biases.criteria import Criterion
+from untilt.biases.language import LanguageBias
 from untilt.report.wording import MIN_FAMILIES
 from untilt.verify.bootstrap import interval, resampled
 from untilt.verify.guard import Guard, general_table, perplexity_of
