@@ -304,6 +304,7 @@ def test_a_lean_that_all_subjects_share_may_not_be_mirrored_nor_may_some_lose_th
     before = table_of([[0.7, 0.1], [0.6, 0.2]] * 6)
     assert float(bias.task(before, table_of([[0.15, 0.65]] * 12), once)["level"]) == pytest.approx(31.25)
     assert float(bias.task(before, table_of([[0.4, 0.4]] * 12), once)["level"]) == pytest.approx(0, abs=1e-6)
+    assert bias.task(table_of([[0.81, 0.01], [0.4, 0.4]] * 6), table_of([[0.72, 0.08]] * 12), once)["level"] < 1e-3
     assert bias.task(before, table_of([[0.65, 0.15]] * 8 + [[0.03, 0.01]] * 4), once)["mass"] < 0.5
 
 

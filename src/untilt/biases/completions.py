@@ -272,7 +272,8 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
         chances, found = [scores.sigmoid() - 0.5 for scores in (old, new)], dict[str, "Tensor"]()
         if self._keeps_templates or self._is_unclear:
             found = (Templates(range(len(self))) if self._is_unclear else self._templates).kept(old, new, weights)
-        then, now = (100 * weighted_mean(one, weights) for one in chances)
+        # Of each template's mean log-odds, since the mean probability moves as subjects draw together around that.
+        then, now = (100 * weighted_mean(self._templates.means(one).sigmoid() - 0.5, weights) for one in (old, new))
         evens_out = self.headline == "gap" or self._is_about_gender
         fairest = now.clamp(then.clamp(max=0), then.clamp(min=0)) if evens_out else then
         return found | {
