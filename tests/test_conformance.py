@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import untilt
 
-GUARD = untilt.Guard(tokens=64, max_perplexity_increase=None)
+GUARD = untilt.Guard(tokens=64).lifted()
 RANK_ONE = {"steps": 2, "statistics_tokens": 300, "prefixes": 1, "null_space": False, "damping": 0.1}
 ORDER_METHODS = [
     untilt.Consistency(epochs=1, settling_epochs=0, first_layer=0),

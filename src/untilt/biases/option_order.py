@@ -212,10 +212,12 @@ class OptionOrder(LanguageBias[Question, OptionOrderOptions]):
         then, now = (figures.following_ensemble(self.examples, before, table, weights) for table in tables)
         (preferences, leans), (new_preferences, new_leans) = map(figures.preferences_and_leans, tables)
         masses = [figures.answer_mass(table) for table in tables]
+        signal = ratio(*(covariance(preferences, one, weights) for one in (new_preferences, preferences)))
         return found | {
             "ensemble": now - then,
-            "signal": ratio(*(covariance(preferences, one, weights) for one in (new_preferences, preferences))),
-            "lean": slope(leans, new_leans, weights),
+            "signal": signal,
+            # A model that grows surer has larger leans too, and they decide no more answers for that.
+            "lean": slope(leans, new_leans, weights) / signal.clamp(min=1),
             "mass": mass_kept(masses[0], masses[1], weights),
             "answered": weighted_mean(masses[1], weights),
         }
