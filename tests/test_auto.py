@@ -3,6 +3,7 @@ import tiny
 import torch
 
 import untilt
+from untilt.methods.auto import _overshoots
 from untilt.methods.method import Fitted
 from untilt.verify.task import harm_to_task
 
@@ -77,3 +78,9 @@ def test_it_chooses_for_a_classifier():
     before = untilt.measure(network, bias)["counterfactual_bias"]
     with untilt.Auto().fit(network, bias).applied(network):
         assert untilt.measure(network, bias)["counterfactual_bias"] < 0.2 * before
+
+
+def test_more_of_an_edit_is_not_chosen_where_it_reverses_the_fit_examples(occupations):
+    model = tiny.fluent()
+    edit = untilt.Influence(statistics_tokens=1000).fit(model, occupations, guard=None)
+    assert [_overshoots(model, occupations, (times * edit).changes, 0) for times in (0.5, 3)] == [False, True]

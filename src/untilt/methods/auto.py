@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat
@@ -11,6 +11,7 @@ from pydantic import Field, PositiveFloat
 from untilt import processes
 from untilt.biases.bias import Bias
 from untilt.biases.language import MIN_EXAMPLES, LanguageBias
+from untilt.edits.changes import Change, attached
 from untilt.errors import InputError
 from untilt.methods.entrants import Entrant, entrants
 from untilt.methods.limits import Limits
@@ -59,8 +60,9 @@ class Auto(Method):
                 best = _better(best, search.final(entrant, rest), errors=1.5 * bool(best.changes))
         if best is not search.trials.unedited:
             for label, changes, summary in search.variations(best, quick):
-                if in_time():
-                    best = _better(best, search.trials.run(label, changes, summary))
+                if in_time() and _better(best, trial := search.trials.run(label, changes, summary)) is trial:
+                    trial.refusal = "overshoots the fit examples" if _overshoots(model, rest, changes, seed) else None
+                    best = _better(best, trial)
         return within_guard(model, search.verdict(best), guard)
 
 
@@ -150,6 +152,16 @@ def _better(incumbent: Trial, challenger: Trial, errors: float = 1.5) -> Trial:
         if challenger.beats(incumbent, errors) or (incumbent.refusal and not challenger.refusal)
         else incumbent
     )
+
+
+def _overshoots(model: Any, fitted: Bias, changes: Sequence[Change], seed: int) -> bool:
+    """More of an edit may well suit unseen examples, by reversing those that it was fitted on."""
+    if not (isinstance(fitted, LanguageBias) and fitted.has_split):
+        return False
+    some = fitted.affordable(model, HELD_TOKENS, seed)
+    unedited = some.scores(some.table(model))
+    with attached(model, changes):
+        return some.is_reversed(unedited, some.scores(some.table(model)))
 
 
 def _some(model: Any, bias: Bias, tokens: int, seed: int) -> Bias:
