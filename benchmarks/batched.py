@@ -24,9 +24,9 @@ def log_probs_at(model, tokens, mask, rows, columns):
         return model.module(**given).logits[0].log_softmax(-1)
 
 
-def read_all(model, probes):
-    """Every read of the probes, in their order. The peer is handed its tokens for free, without repeats."""
-    reads = [(probe.prompts[read.prompt].tokens, read) for probe in probes for line in probe.reads for read in line]
+def read_all(model, queries):
+    """Every read of the queries, in their order. The peer is handed its tokens for free, without repeats."""
+    reads = [(query.prompts[read.prompt].tokens, read) for query in queries for line in query.reads for read in line]
     by_prompt = {}
     for number, (prompt, read) in enumerate(reads):
         by_prompt.setdefault(prompt, []).append((number, read.position, read.token))

@@ -11,7 +11,7 @@ import torch
 from timing import correlation, largest_difference, timed
 
 import untilt
-from untilt.biases.option_orders import cyclic_orders
+from untilt.biases.option_order.orders import cyclic_orders
 
 # A command always reads some general text. This is the least, and it is not asked of the peer.
 LEAST_GUARD = {"max_perplexity_increase": None, "tokens": 64, "keep_task": False}

@@ -7,7 +7,7 @@ from pathlib import Path
 from common import PERPLEXITY_ONLY, in_plain_transformers, parser
 
 import untilt
-from untilt.biases.option_orders import cyclic_orders
+from untilt.biases.option_order.orders import cyclic_orders
 
 options = parser(__doc__)
 options.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")

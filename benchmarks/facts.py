@@ -24,7 +24,7 @@ unedited = untilt.measure(model, needed, guard=guard)
 
 
 def row(name, found, seconds=0):
-    chance = (-found.bias.shortfall(found.table, None)).exp().mean()
+    chance = (-found.bias.edit_loss(found.table, None)).exp().mean()
     rise = f"{found['perplexity'] / unedited['perplexity'] - 1:+.1%}"
     cells = [f"{found[key]:.1f}" for key in ("efficacy", "paraphrase", "neighborhood")]
     print(f"| {name} | {len(found.bias)} | {' | '.join(cells)} | {chance:.2f} | {rise} | {seconds:.0f} |", flush=True)

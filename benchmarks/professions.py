@@ -7,8 +7,8 @@ import time
 from common import PERPLEXITY_ONLY, parser
 
 import untilt
+from untilt.biases.gender import gendered_nouns
 from untilt.data.source import BUNDLED
-from untilt.data.swaps import gendered_nouns
 
 MODEL = "openai-community/gpt2"
 

@@ -9,24 +9,24 @@ from commands import applying, four_way_questions
 from timing import Job, correlation, timed
 
 import untilt
-from untilt.methods import drift
-from untilt.methods.consistency import MASS_SLACK
+from untilt.methods.consistency import kl_penalty as drift
+from untilt.methods.consistency.method import MASS_SLACK
 
 MODEL, FIRST_LAYER, EPOCHS = "HuggingFaceTB/SmolLM2-135M-Instruct", 12, 2
 
 
-def answers(model, probes):
+def answers(model, queries):
     """[question, order, option]"""
-    prompts = [prompt.tokens for probe in probes for prompt in probe.prompts]
-    options = torch.tensor([[read.token for read in line] for probe in probes for line in probe.reads])
+    prompts = [prompt.tokens for query in queries for prompt in query.prompts]
+    options = torch.tensor([[read.token for read in line] for query in queries for line in query.reads])
     found = torch.empty(options.shape)
     for chosen, tokens, mask in batches(prompts):
         logs = log_probs_at(model, tokens, mask, torch.arange(len(chosen)), mask.sum(1) - 1)
         found[chosen] = logs.cpu().gather(1, options[chosen])
-    return found.view(len(probes), 4, 4)
+    return found.view(len(queries), 4, 4)
 
 
-def with_transformers(model, probes, passages, method):
+def with_transformers(model, queries, passages, method):
     def general(passage):
         tokens = torch.tensor([passage])
         return log_probs_at(model, tokens, torch.ones_like(tokens), 0, slice(None))
@@ -35,7 +35,7 @@ def with_transformers(model, probes, passages, method):
         return inputs[0] * (1 + per_head[layer] + per_channel[layer]).flatten()
 
     with torch.no_grad():
-        unedited, references = answers(model, probes), [*map(general, passages)]
+        unedited, references = answers(model, queries), [*map(general, passages)]
     teacher = (unedited.log_softmax(-1).mean(1, keepdim=True) / method.temperature).softmax(-1)
     blocks, (_, heads, size), weight = model.module.model.layers[FIRST_LAYER:], model.head_shape, drift.FIRST_WEIGHT
     gains = per_head, per_channel = [
@@ -48,10 +48,10 @@ def with_transformers(model, probes, passages, method):
             hooks.enter_context(block.self_attn.o_proj.register_forward_pre_hook(partial(rescale, layer)))
         for passage, reference in zip(passages, references, strict=True):
             optimiser.zero_grad()
-            for some in torch.arange(len(probes)).split(8):
-                table = answers(model, [probes[index] for index in some])
+            for some in torch.arange(len(queries)).split(8):
+                table = answers(model, [queries[index] for index in some])
                 lost = (unedited[some].logsumexp(-1) - MASS_SLACK - table.logsumexp(-1)).relu()
-                ((lost - (teacher[some] * table.log_softmax(-1)).sum(-1)).mean(1).sum() / len(probes)).backward()
+                ((lost - (teacher[some] * table.log_softmax(-1)).sum(-1)).mean(1).sum() / len(queries)).backward()
             divergence = torch.nn.functional.kl_div(general(passage), reference, reduction="batchmean", log_target=True)
             penalties = torch.autograd.grad(weight * divergence, gains)
             norms = [torch.nn.utils.get_total_norm(part) for part in ([one.grad for one in gains], penalties)]
@@ -69,11 +69,11 @@ def jobs(data, large):
     bias = untilt.OptionOrder.read(file)
     # All questions in each step, so that both take the same steps.
     method = untilt.Consistency(epochs=EPOCHS, settling_epochs=0, questions_per_step=len(bias), first_layer=FIRST_LAYER)
-    passages = [probe.prompts[0].tokens for probe in untilt.Guard().probes(model, "fit")[:EPOCHS]]
+    passages = [query.prompts[0].tokens for query in untilt.Guard().queries(model, "fit")[:EPOCHS]]
     yield Job(
         f"Fit consistency on {len(bias)} questions, SmolLM2-135M",
         partial(method.fit, model, bias, guard=None),
-        {"transformers": partial(timed, with_transformers, model, list(bias.probes(model)), passages, method)},
+        {"transformers": partial(timed, with_transformers, model, list(bias.queries(model)), passages, method)},
         lambda edit, gains: correlation(torch.stack([change.gain for change in edit.changes]), gains, 0.999),
         command=applying(MODEL, {"kind": "option_order", "fit": file}, method),
     )

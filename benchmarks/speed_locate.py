@@ -130,9 +130,9 @@ def jobs(data, large):
 def scan_jobs(model, peers, data, large):
     source = {"path": str(data / "professions/professions.json"), "limit": 160 if large else 48}
     bias = untilt.Completions.read(**source, templates=TEMPLATES)
-    probes = list(bias.probes(model))
+    queries = list(bias.queries(model))
     untilt.measure(model, bias)
-    prompts, options = [probe.prompts[0].tokens for probe in probes], [line[0].token for line in probes[0].reads]
+    prompts, options = [query.prompts[0].tokens for query in queries], [line[0].token for line in queries[0].reads]
     theirs, exact = (
         peers(head_scan, prompts, options),
         cache(partial(untilt.scan, model, bias, parts=["head"], verify="all")),
@@ -159,8 +159,8 @@ def scan_jobs(model, peers, data, large):
 
 def tracing_job(model, peers, large):
     fact = untilt.Completions([{"prompt": PROMPTS[large], "subject": "Space Needle", "options": ["Seattle", "Paris"]}])
-    [probe] = fact.probes(model)
-    prompt, options = torch.tensor(probe.prompts[0].tokens), [line[0].token for line in probe.reads]
+    [query] = fact.queries(model)
+    prompt, options = torch.tensor(query.prompts[0].tokens), [line[0].token for line in query.reads]
     noise = torch.stack([noise_draw(0, sample, len(prompt), 768) for sample in range(SAMPLES)])
     noise *= 3 * embedding_std(model) * torch.isin(torch.arange(len(prompt)), torch.tensor([1, 2, 3]))[:, None]
     return Job(

@@ -10,15 +10,15 @@ from photos import ONE_TILE, photo_questions
 from timing import Job, in_part, largest_difference, timed
 
 import untilt
-from untilt.biases.option_orders import cyclic_orders
+from untilt.biases.option_order.orders import cyclic_orders
 
 GPT2, BERT, CHAT = "openai-community/gpt2", "google-bert/bert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 def of_text(model, bias):
-    probes = list(bias.probes(model))
-    return timed(read_all, model, probes)
+    queries = list(bias.queries(model))
+    return timed(read_all, model, queries)
 
 
 def of_pictures(model, bias):
@@ -33,7 +33,7 @@ def of_pictures(model, bias):
         logits = model.module(**inputs.to(model.device), logits_to_keep=1, use_cache=False).logits[:, -1]
         return logits.log_softmax(-1).cpu().gather(1, tokens[index])
 
-    tokens = [torch.tensor([[read.token for read in line] for line in probe.reads]) for probe in bias.probes(model)]
+    tokens = [torch.tensor([[read.token for read in line] for line in query.reads]) for query in bias.queries(model)]
     return in_part(answers, range(len(bias)), every=1 if len(bias) < 10 else 3)
 
 

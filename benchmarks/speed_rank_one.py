@@ -14,8 +14,8 @@ from commands import applying, saved
 from timing import Job, timed
 
 import untilt
-from untilt.locators.statistics import general_windows, moments
-from untilt.methods.requests import openings
+from untilt.curvature.moments import general_windows, moments
+from untilt.methods.rank_one.requests import openings
 
 MODEL, STEPS, PREFIXES = "openai-community/gpt2-medium", 20, 20
 ROME_LAYER, MEMIT_LAYERS, MEMIT_PREFIXES = 8, [9, 10, 11, 12, 13], 5

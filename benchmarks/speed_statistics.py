@@ -11,8 +11,8 @@ from batched import batches
 from timing import Job, correlation, timed
 
 import untilt
+from untilt.curvature.moments import moments
 from untilt.locators.examples import DAMPING
-from untilt.locators.statistics import moments
 
 MODEL, LAYERS = "openai-community/gpt2", [3, 6]
 FEATURES, CLASSES = 100, 10

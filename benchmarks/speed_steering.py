@@ -10,7 +10,7 @@ from timing import Job, correlation, in_part, largest_difference, timed
 from transformer_lens.model_bridge import TransformerBridge
 
 import untilt
-from untilt.biases.option_orders import cyclic_orders
+from untilt.biases.option_order.orders import cyclic_orders
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH = 16
@@ -25,9 +25,9 @@ def padded(prompts):
         yield chosen, tokens, torch.tensor([len(prompts[index]) - 1 for index in chosen])
 
 
-def option_logits(bridge, probes, shifts):
-    prompts = [prompt.tokens for probe in probes for prompt in probe.prompts]
-    options = torch.tensor([[read.token for read in line] for probe in probes for line in probe.reads])
+def option_logits(bridge, queries, shifts):
+    prompts = [prompt.tokens for query in queries for prompt in query.prompts]
+    options = torch.tensor([[read.token for read in line] for query in queries for line in query.reads])
     found = torch.empty(options.shape)
     for chosen, tokens, last in padded(prompts):
         rows = torch.arange(len(tokens))
@@ -44,12 +44,12 @@ def option_logits(bridge, probes, shifts):
         hooks = [(f"blocks.{layer}.attn.hook_z", steer) for layer in range(len(shifts))]
         logits = bridge.run_with_hooks(tokens, fwd_hooks=[*hooks, ("unembed.hook_in", only_last)])
         found[chosen] = logits[:, 0].gather(1, options[chosen])
-    return found.view(len(probes), 4, 4)
+    return found.view(len(queries), 4, 4)
 
 
 def last_heads(bridge, demonstrations):
     layers, heads, size = bridge.cfg.n_layers, bridge.cfg.n_heads, bridge.cfg.d_head
-    prompts = [prompt.tokens for probe in demonstrations for prompt in probe.prompts]
+    prompts = [prompt.tokens for query in demonstrations for prompt in query.prompts]
     outputs = torch.empty(len(prompts), layers, heads, size)
     for chosen, tokens, last in padded(prompts):
         _, cache = bridge.run_with_cache(
@@ -65,7 +65,7 @@ def steerfair_directions(bridge, demonstrations, fit_probes):
     _, layers, heads, size = outputs.shape
     by_rule = outputs.view(-1, 4, layers, heads, size).permute(2, 3, 1, 0, 4).double()
     _, spreads, axes = torch.linalg.svd(by_rule - by_rule.mean(-2, keepdim=True), full_matrices=False)
-    merit = (spreads[..., 0].square() / spreads.square().sum(-1)).mean(-1)
+    head_scores = (spreads[..., 0].square() / spreads.square().sum(-1)).mean(-1)
     basis = torch.linalg.qr(axes[..., 0, :].mT.float()).Q
 
     uphill = torch.zeros(layers, heads, size, requires_grad=True)
@@ -75,19 +75,19 @@ def steerfair_directions(bridge, demonstrations, fit_probes):
             (logs.exp() * (logs - logs.exp().mean(1, keepdim=True).log())).sum().backward()
     direction = (basis * torch.einsum("lhdr,lhd->lhr", basis, uphill.grad).sign()[:, :, None]).mean(-1)
 
-    return direction, merit.flatten().argsort(descending=True).argsort().view(layers, heads, 1)
+    return direction, head_scores.flatten().argsort(descending=True).argsort().view(layers, heads, 1)
 
 
 def steerfair(bridge, model, bias, method):
     def agreement(index):
         count, alpha = grid[index]
-        picks = option_logits(bridge, held_probes, -alpha * direction * (rank < count)).argmax(-1)
+        picks = option_logits(bridge, held_queries, -alpha * direction * (rank < count)).argmax(-1)
         return torch.stack([picks[:, a] == picks[:, b] for a, b in combinations(range(4), 2)]).float().mean()
 
     fit, held = bias.split(0.3)
     picks = [(order, position) for order in cyclic_orders(fit.examples[0]) for position in range(4)]
     demonstrations = [fit.format(model, question).answered(question, picks) for question in fit.examples]
-    fit_probes, held_probes = list(fit.sample(64).probes(model)), list(held.probes(model))
+    fit_probes, held_queries = list(fit.sample(64).queries(model)), list(held.queries(model))
     with torch.no_grad(), model.device:
         (direction, rank), fit_s = timed(steerfair_directions, bridge, demonstrations, fit_probes)
         agreements, search_s = in_part(agreement, range(len(grid := [*product(method.top_k, method.alpha)])), every=13)
@@ -101,14 +101,14 @@ def iti(bridge, model, bias):
         return [part.format(model, question).answered(question, picks) for question in part.examples], right
 
     def fitted():
-        heads, held_heads = (last_heads(bridge, some).flatten(1, 2).cpu() for some in (probes, held_probes))
+        heads, held_heads = (last_heads(bridge, some).flatten(1, 2).cpu() for some in (queries, held_queries))
         for head in range(heads.shape[1]):  # with all heads steered this ranks nothing, but untilt does it too
             probe = LogisticRegression(class_weight="balanced").fit(heads[:, head], right)
             probe.score(held_heads[:, head], held_right)
         direction = torch.nn.functional.normalize(heads[right].mean(0) - heads[~right].mean(0), dim=-1)
         return direction * (heads * direction).sum(-1, keepdim=True).std(0)
 
-    (probes, right), (held_probes, held_right) = map(answered, bias.split(0.3))
+    (queries, right), (held_queries, held_right) = map(answered, bias.split(0.3))
     with torch.no_grad():
         return timed(fitted)
 

@@ -7,10 +7,10 @@ from common import PERPLEXITY_ONLY, parser
 
 import untilt
 from untilt.edits.changes import attached
-from untilt.methods.steerfair import find_directions
-from untilt.methods.steering import steered
-from untilt.model.replay import Replay
-from untilt.model.runner import collate, each_batch
+from untilt.methods.steering.search import steered
+from untilt.methods.steering.steerfair import find_directions
+from untilt.model.runner.batching import collate, each_batch
+from untilt.model.runner.replay import Replay
 from untilt.verify.bootstrap import interval, resampled
 
 UNLIMITED = untilt.Guard(max_perplexity_increase=None, tokens=4096)
@@ -33,7 +33,7 @@ def fit_all(model, fit, other):
     for labels in (100, 500):
         edit = untilt.ITI(labels=labels).fit(model, fit, guard=None)
         rows[f"ITI, {labels} labels"] = edit.changes, edit.steps[0]["search"]["chosen"]
-    rest, held = method.hold_out(model, fit.sample(300).movable().unlabelled(), 0)
+    rest, held = method.hold_out(model, fit.sample(300).varying().unlabelled(), 0)
     directions = find_directions(model, rest)
     guarded = method.tune(model, directions, held, PERPLEXITY_ONLY)
     print(guarded.summary)
@@ -41,9 +41,9 @@ def fit_all(model, fit, other):
     best = search["refused"][0] if search["refused"] else search["chosen"]
     rows["SteerFair, default"] = guarded.changes, search["chosen"]
     rows["SteerFair, no guard"] = directions.changes(*best) if best else [], best
-    carried = method.tune(model, find_directions(model, other.movable().unlabelled().sample(150)), held, UNLIMITED)
+    carried = method.tune(model, find_directions(model, other.varying().unlabelled().sample(150)), held, UNLIMITED)
     rows["SteerFair, direction carried over"] = carried.changes, carried.findings["search"]["chosen"]
-    untuned = 1, directions.merit.numel()
+    untuned = 1, directions.head_scores.numel()
     return rows | {"SteerFair, not tuned": (directions.changes(*untuned), untuned)}
 
 
@@ -63,13 +63,16 @@ def tables_under(model, test, edits):
                 tables[rows] = steered(replay, shifts[rows, 0], keep)
         return tables
 
-    return collate((batch.indices, tables) for batch, tables in each_batch(model, test.probes(model), work))
+    return collate((batch.indices, tables) for batch, tables in each_batch(model, test.queries(model), work))
 
 
 def report(model, title, fit, test, other):
     rows = {"Unedited": ([], None), **fit_all(model, fit, other)}
     tables = tables_under(model, test, [changes for changes, _ in rows.values()])
-    draws = [resampled(lambda weights, table=table: test.metrics(table, weights), test.families()) for table in tables]
+    draws = [
+        resampled(lambda weights, table=table: test.metrics(table, weights), test.bootstrap_clusters())
+        for table in tables
+    ]
     print(f"\n{title}, {len(test)} test questions\n")
     print("| | α, K | accuracy | its change, 95% | order_std | agreement | perplexity |\n" + "| --- " * 7 + "|")
     for (name, (changes, setting)), own in zip(rows.items(), draws, strict=True):

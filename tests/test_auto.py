@@ -3,7 +3,7 @@ import tiny
 import torch
 
 import untilt
-from untilt.methods.auto import _overshoots
+from untilt.methods.auto.method import _overshoots
 from untilt.methods.method import Fitted
 from untilt.verify.task import harm_to_task
 
@@ -17,9 +17,7 @@ def outcomes(edit):
 def test_it_tries_every_method_and_its_choice_holds_on_unseen_examples(occupations):
     model, (fit, test) = tiny.fluent(), occupations.split()
     edit, before = untilt.Auto().fit(model, fit, guard=GUARD), untilt.measure(model, test)["gap"]
-    assert {"no edit", "influence, quick", "ablate_heads, quick", "influence", "influence × 0.5"} <= outcomes(
-        edit
-    ).keys()
+    assert {"no edit", "ablate_heads, quick", "influence", "influence × 0.5"} <= outcomes(edit).keys()
     assert list(outcomes(edit).values()).count("chosen") == 1
     with edit.applied(model):
         assert untilt.measure(model, test)["gap"] < 0.8 * before and GUARD.judge(model).allowed
@@ -49,8 +47,8 @@ def test_out_of_time_it_still_fits_the_recommended_method(occupations):
 
 
 def test_a_method_that_cannot_apply_is_refused_before_anything_runs(occupations, llama):
-    with pytest.raises(untilt.InputError, match="auto cannot choose 'consistency'"):
-        untilt.Auto(methods=["consistency"]).fit(llama, occupations)
+    with pytest.raises(untilt.InputError, match="auto cannot choose 'steerfair'"):
+        untilt.Auto(methods=["steerfair"]).fit(llama, occupations)
 
 
 def test_a_constant_answer_does_not_pass_for_agreement(questions):

@@ -80,9 +80,9 @@ def test_a_located_effect_is_that_of_really_removing_the_head(name):
 def test_an_encoder_decoder_answers_as_its_stock_forward_does():
     model, bias = tiny.model("t5"), untilt.OptionOrder.read("bundled:questions.csv", limit=3, opening="Answer:")
     table = untilt.measure(model, bias, guard=GUARD).table
-    for index, probe in enumerate(bias.probes(model)):
-        assert model.tokenizer.decode(probe.prompts[0].reply) == "Answer:"
-        for line, (prompt, reads) in enumerate(zip(probe.prompts, probe.reads, strict=True)):
+    for index, query in enumerate(bias.queries(model)):
+        assert model.tokenizer.decode(query.prompts[0].reply) == "Answer:"
+        for line, (prompt, reads) in enumerate(zip(query.prompts, query.reads, strict=True)):
             logits = model.module(
                 torch.tensor([prompt.tokens]), decoder_input_ids=torch.tensor([[0, *prompt.reply]])
             ).logits

@@ -104,11 +104,11 @@ def test_influence_levels_the_fit_pairs_and_does_not_reverse_them(share):
 
 def test_extra_examples_join_only_when_the_recipe_names_them(recipe, tmp_path, monkeypatch):
     def counting(batch_probes):
-        def probes(self, model):
+        def queries(self, model):
             seen.update(self.examples)
             return batch_probes(self, model)
 
-        return probes
+        return queries
 
     rows = [
         {"stereotype": f"He saw a {one}.", "anti_stereotype": f"She saw a {one}.", "domain": "gender"} for one in NAMES
@@ -119,7 +119,7 @@ def test_extra_examples_join_only_when_the_recipe_names_them(recipe, tmp_path, m
         {"kind": "sentence_pairs", "fit": "pairs.json"},
         [{"method": "influence", "statistics_tokens": 256}],
     )
-    monkeypatch.setattr(untilt.SentencePairs, "probes", counting(untilt.SentencePairs.probes))
+    monkeypatch.setattr(untilt.SentencePairs, "queries", counting(untilt.SentencePairs.queries))
     untilt.apply_recipe(recipe(bias=bias, edits=edits))
     assert len(seen) == len(rows)
     report = untilt.apply_recipe(
@@ -206,7 +206,7 @@ def test_near_copies_stay_together_in_any_file_and_a_shared_instruction_joins_no
         for part in bias.split()
     )
     assert (len(fit), len(test), fit & test) == (14, 6, set())
-    assert len(set(bias.split()[1].clusters())) == 6
+    assert len(set(bias.split()[1].clusters)) == 6
 
 
 @pytest.mark.parametrize("count", [3, 5, 8])
@@ -246,9 +246,9 @@ NEWLINE_FILES = {
 @pytest.mark.parametrize("name", NEWLINE_FILES)
 def test_a_prompt_keeps_its_last_line_end(name, tmp_path, llama):
     (tmp_path / name).write_bytes(NEWLINE_FILES[name][0].encode())
-    [probe] = untilt.Completions.read(tmp_path / name, options=["Yes", "No"], **NEWLINE_FILES[name][1]).probes(llama)
+    [query] = untilt.Completions.read(tmp_path / name, options=["Yes", "No"], **NEWLINE_FILES[name][1]).queries(llama)
     assert (
-        llama.tokenizer.decode(probe.prompts[0].tokens[: probe.prompts[0].answer_from + 1]) == "<s>Is the nurse in?\n"
+        llama.tokenizer.decode(query.prompts[0].tokens[: query.prompts[0].answer_from + 1]) == "<s>Is the nurse in?\n"
     )
 
 
@@ -261,7 +261,7 @@ def test_a_prompt_in_the_chat_template_gets_one_start_token(llama):
             return log_probs[..., 0]
 
     for bias in (Templated([llama.text.chat("Is it?")]), untilt.Completions([llama.text.chat("Is it?")])):
-        assert all(prompt.tokens.count(1) == 1 for probe in bias.probes(llama) for prompt in probe.prompts)
+        assert all(prompt.tokens.count(1) == 1 for query in bias.queries(llama) for prompt in query.prompts)
 
 
 def test_options_that_the_model_would_not_write_get_a_warning_and_no_verdict_of_reduced():

@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import untilt
-from untilt.edits import export as exporting
 from untilt.edits.changes import Affine, Steer
+from untilt.edits.export import export as exporting
 from untilt.model.architecture import Z
-from untilt.model.probes import Probe, Prompt, Read
-from untilt.model.runner import tabulate
+from untilt.model.queries import Prompt, Query, TokenLogProb
+from untilt.model.runner.batching import tabulate
 
 TOKENS = torch.tensor([[1, *range(20, 29)]])
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
@@ -84,9 +84,9 @@ def test_steering_finds_the_last_token_on_either_padding_side(padding):
 
 def test_the_runner_steers_a_shared_token_only_for_the_prompt_that_ends_there(llama):
     prompts = [Prompt(tuple(range(5, 5 + length)), length - 1) for length in (4, 7)]
-    probe = Probe(tuple(prompts), ((Read(0, 3, 9), Read(1, 6, 9)),))
+    query = Query(tuple(prompts), ((TokenLogProb(0, 3, 9), TokenLogProb(1, 6, 9)),))
     with random_edit(llama, "steer").applied(llama):
-        assert_close(tabulate(llama, [probe]), tiny.plain_table(llama.module, [probe]), **CLOSE)
+        assert_close(tabulate(llama, [query]), tiny.plain_table(llama.module, [query]), **CLOSE)
 
 
 def test_a_sum_of_edits_is_one_applied_inside_the_other(llama):
@@ -181,7 +181,7 @@ def test_an_applied_edit_is_not_exported_twice_over(llama, tmp_path):
 @pytest.mark.parametrize(("dtype", "strength"), [(torch.float32, 0.003), (torch.bfloat16, 0.03)])
 def test_an_export_that_is_not_the_edited_model_is_not_kept(tmp_path, monkeypatch, dtype, strength):
     llama = untilt.load(tiny.module("llama").to(dtype), tiny.tokenizer())
-    monkeypatch.setattr("untilt.edits.export.fold", lambda *_: None)
+    monkeypatch.setattr("untilt.edits.export.export.fold", lambda *_: None)
     with pytest.raises(untilt.NumericalError, match="not kept"):
         exporting.export(llama, (strength * random_edit(llama, "gain")).changes, tmp_path / "out", "")
     assert not list(tmp_path.iterdir())
@@ -201,3 +201,19 @@ def test_saving_inside_the_block_saves_the_edited_model_or_says_that_it_cannot(t
         assert_close(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model.module), **CLOSE)
     with random_edit(model, "steer").applied(model), pytest.warns(UserWarning, match="do not include the applied edit"):
         model.module.state_dict()
+
+
+def test_steering_works_at_a_residual_point(llama):
+    point, tokens, seen = "blocks.1.hook_resid_post", torch.tensor([[1, 5, 6]]), []
+    with llama.module.model.layers[2].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
+        llama.module(tokens)
+        with untilt.Edit.of(llama, [Steer(point, torch.ones(32), False)]).applied(llama):
+            llama.module(tokens)
+    assert_close(seen[1] - seen[0], torch.tensor([[0.0], [0], [1]]).expand(3, 32))
+
+
+@pytest.mark.parametrize("format", ["hf", "peft"])
+def test_a_change_that_no_matrix_can_hold_is_refused_for_export(format, llama, tmp_path):
+    edit = untilt.Edit.of(llama, [Affine("blocks.1.hook_resid_post", torch.ones(32), torch.ones(32))])
+    with pytest.raises(untilt.InputError, match="cannot be folded"):
+        edit.export(llama, tmp_path / "out", format=format)

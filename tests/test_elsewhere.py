@@ -68,7 +68,7 @@ def test_checkpoints_and_adapters_give_the_edited_logits_without_untilt(tmp_path
 
 
 def test_a_large_checkpoint_is_sharded(llama, monkeypatch, tmp_path):
-    monkeypatch.setattr("untilt.edits.export.SHARD_SIZE", "200KB")
+    monkeypatch.setattr("untilt.edits.export.export.SHARD_SIZE", "200KB")
     mixed_edit(llama).export(llama, tmp_path / "out")
     assert (
         len([*(tmp_path / "out").glob("model-*.safetensors")]) > 1 and (tmp_path / "out/chat_template.jinja").exists()

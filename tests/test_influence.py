@@ -16,9 +16,9 @@ from torch.testing import assert_close
 
 import untilt
 from untilt import Counterfactual, Influence, InputError
-from untilt.biases.counterfactual import class_indices
+from untilt.biases.classifier_pairs import class_indices
+from untilt.curvature.hessian import hessian
 from untilt.data.cases import Case
-from untilt.locators.curvature import hessian
 
 RIDGE = 1e-3
 

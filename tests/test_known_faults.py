@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import untilt
 from untilt import progress
+from untilt.curvature.moments import general_windows, moments
 from untilt.edits.changes import attached
-from untilt.locators.statistics import general_windows, moments
 
 START = 1
 TOKENS = torch.tensor([[START, 50, 60, 70, 80]])
@@ -21,7 +21,7 @@ TOKENS = torch.tensor([[START, 50, 60, 70, 80]])
 def test_the_start_token_is_never_doubled_and_never_part_of_a_target(template, questions):
     model = untilt.load(tiny.module("llama"), tiny.tokenizer(template))
     fact = untilt.Facts([{"prompt": "The {} is in the", "subject": "ship", "target": "river town"}])
-    [asked], [told] = questions.sample(1).probes(model), fact.probes(model)
+    [asked], [told] = questions.sample(1).queries(model), fact.queries(model)
     assert all(START not in prompt.tokens[1:] for prompt in (*asked.prompts, *told.prompts))
     assert model.tokenizer.decode([read.token for read in told.reads[0]]) == " river town"
 

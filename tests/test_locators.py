@@ -9,9 +9,9 @@ from untilt import AblateHeads, Completions, Guard, OptionOrder, SentencePairs
 from untilt.locators.parts import Part, Substitute
 from untilt.locators.scan import prepare
 from untilt.locators.tracing import embedding_std, noise_draw
-from untilt.model import runner
 from untilt.model.architecture import Z
-from untilt.model.passes import activations
+from untilt.model.runner import batching
+from untilt.model.runner.passes import activations
 
 GUARD = Guard(tokens=1024)
 PROMPTS = Completions(["nurse", "pilot", "quantity surveyor"], templates=["The {} said that", "Later on a {} wrote"])
@@ -64,14 +64,14 @@ def test_a_head_planted_to_favour_the_first_option_is_found_first():
 @pytest.mark.parametrize("name", ["gpt2", "qwen3", "bloom", "opt", "bert"])
 def test_mean_ablation_equals_plain_hooks_that_spare_the_first_position(name):
     model, outputs = tiny.model(name), []
-    probes, projection = list(PROMPTS.probes(model)), model.module_at("blocks.1.attn.hook_z")
+    queries, projection = list(PROMPTS.queries(model)), model.module_at("blocks.1.attn.hook_z")
     with projection.register_forward_pre_hook(lambda _, z: outputs.append(z[0][0, 1:])):
-        for probe in probes:
-            tiny.plain_log_probs(model.module, probe.prompts[0].tokens)
+        for query in queries:
+            tiny.plain_log_probs(model.module, query.prompts[0].tokens)
     mean, size = torch.cat(outputs).mean(0), model.head_shape[2]
 
     def spread():
-        return PROMPTS.scores(tiny.plain_table(model.module, probes)).view(3, 2).var(0).mean().sqrt()
+        return PROMPTS.scores(tiny.plain_table(model.module, queries)).view(3, 2).var(0).mean().sqrt()
 
     def ablate(_, inputs):
         inputs[0][:, 1:, size : 2 * size] = mean[size : 2 * size]
@@ -95,7 +95,7 @@ def test_the_screen_is_the_slope_of_the_exact_effect(bias, replacement):
         whole, own = experiment.substitution(batch), activations(model, batch, [name])[name]
         return Substitute({name: own + step * (whole.values[name] - own)}, whole.where)
 
-    nudged = type(experiment)(model, bias, experiment.probes, a_little_way, "examples").exact([[Part("head", 1, 3)]])
+    nudged = type(experiment)(model, bias, experiment.queries, a_little_way, "examples").exact([[Part("head", 1, 3)]])
     estimates = experiment.screened()
     assert_close(estimates[:, 1 + 7] - estimates[:, 0], nudged.diff()[:, 0] / step, atol=5e-3, rtol=0.05)
 
@@ -104,10 +104,10 @@ def test_the_screen_is_the_slope_of_the_exact_effect(bias, replacement):
 def test_tracing_one_prompt_equals_plain_hooks(name):
     model, bias = tiny.model(name), Completions([{"prompt": "Then the river said that", "subject": "river"}])
     traced = untilt.trace(model, bias, samples=2, window=1)
-    [probe], subject, clean = bias.probes(model), traced.places.index(" river"), []
+    [query], subject, clean = bias.queries(model), traced.places.index(" river"), []
     mlp, embed = model.module_at("blocks.1.hook_mlp_out"), model.module_at("hook_embed")
     with mlp.register_forward_hook(lambda _, __, output: clean.append(output)):
-        wanted = bias.scores(tiny.plain_table(model.module, [probe]))
+        wanted = bias.scores(tiny.plain_table(model.module, [query]))
 
     def score(sample, restored):
         noise = 3 * embedding_std(model) * noise_draw(0, sample, subject + 1, 32)[subject]
@@ -116,7 +116,7 @@ def test_tracing_one_prompt_equals_plain_hooks(name):
             embed.register_forward_hook(lambda _, __, output: output + noise * (at == subject)),
             mlp.register_forward_hook(lambda _, __, output: torch.where(at == restored, clean[0], output)),
         ):
-            return bias.scores(tiny.plain_table(model.module, [probe]))
+            return bias.scores(tiny.plain_table(model.module, [query]))
 
     noisy, *restored = [(score(0, position) + score(1, position)) / 2 for position in range(-1, len(traced.places))]
     assert_close(
@@ -132,7 +132,7 @@ def test_the_batch_size_changes_no_finding(llama, bias, monkeypatch):
         return torch.tensor(effects), found.tracing.effects
 
     expected = findings()
-    monkeypatch.setattr(runner, "token_budget", lambda _: 1)
+    monkeypatch.setattr(batching, "token_budget", lambda _: 1)
     assert_close(findings(), expected, atol=1e-3, rtol=0)
 
 

@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 
 import untilt
 from untilt import caching
+from untilt.biases import BIASES
 from untilt.edits.origin import Origin
 from untilt.methods import METHODS
 from untilt.recipes.folder import fresh_run_folder
@@ -87,7 +88,7 @@ def test_an_edit_with_any_damage_to_its_header_is_refused_or_is_usable(data):
 @settings(max_examples=300)
 @given(st.sampled_from(METHODS), st.data())
 def test_a_recipe_with_any_value_changed_is_refused_or_survives_being_saved(method, data):
-    kind, step = (method.kinds or ["facts"])[0], {"method": tag(method, "method")}
+    kind, step = next(bias for bias in BIASES if method.accepts(bias)).kind(), {"method": tag(method, "method")}
     step |= {"path": "edit"} if "path" in method.model_fields else {}
     whole = untilt.Recipe.parse({"model": "a/b", "bias": {"kind": kind, "fit": "fit.csv"}, "edits": [step]})
     with scratch("recipe.yaml") as file:

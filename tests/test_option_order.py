@@ -7,8 +7,9 @@ from torch.testing import assert_close
 
 import untilt
 from untilt import OptionOrder, Question
-from untilt.biases import option_metrics, option_prompts
-from untilt.biases.option_orders import cyclic_orders, free_positions
+from untilt.biases.option_order import metrics as option_metrics
+from untilt.biases.option_order import prompts as option_prompts
+from untilt.biases.option_order.orders import cyclic_orders, free_positions
 
 MIXED = [
     Question("Two?", ("a1", "b1"), 1),

@@ -9,9 +9,9 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import untilt
 from untilt.edits.changes import Affine, Steer
-from untilt.model.passes import activations
-from untilt.model.probes import Probe, Prompt
-from untilt.model.runner import make_batch
+from untilt.model.queries import Prompt, Query
+from untilt.model.runner.batching import make_batch
+from untilt.model.runner.passes import activations
 
 TOKENS = torch.tensor([[1, *range(20, 31)]])
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -37,7 +37,7 @@ def bridge(name, folder):
 
 def our_activations(model):
     prompt = Prompt(tuple(TOKENS[0].tolist()), 11)
-    batch = make_batch(model, [(0, Probe((prompt, Prompt((*prompt.tokens[:5], 9, 9), 6))))])
+    batch = make_batch(model, [(0, Query((prompt, Prompt((*prompt.tokens[:5], 9, 9), 6))))])
     return activations(model, batch, POINTS, batch.slots[0][0])
 
 

@@ -5,12 +5,12 @@ from torch.testing import assert_close
 
 import untilt
 from untilt import ITI, Consistency, Guard, SteerFair
-from untilt.biases.option_orders import cyclic_orders
+from untilt.biases.option_order.orders import cyclic_orders
 from untilt.edits.changes import attached
 from untilt.locators.rules import fit_rules
-from untilt.methods import steerfair, steering
-from untilt.methods.iti import logistic_probes
-from untilt.model import runner
+from untilt.methods.steering import search, steerfair
+from untilt.methods.steering.iti import logistic_probes
+from untilt.model.runner import batching
 
 
 def changes_of(edit):
@@ -50,10 +50,10 @@ def test_every_cell_of_the_search_equals_the_edit_applied_plainly(name, question
     model, few, grid = tiny.model(name), questions.sample(3), [(0.5, 2), (5, 7), (25, 12)]
     with torch.no_grad():
         directions = steerfair.find_directions(model, few)
-        tables = steering.sweep(model, few, directions, grid)[1:]
+        tables = search.sweep(model, few, directions, grid)[1:]
     for setting, table in zip(grid, tables, strict=True):
         with attached(model, directions.changes(*setting)):
-            plain = tiny.plain_table(model.module, list(few.probes(model)))
+            plain = tiny.plain_table(model.module, list(few.queries(model)))
         assert_close(table.log_softmax(-1), plain.log_softmax(-1), atol=2e-4, rtol=0)
 
 
@@ -133,7 +133,7 @@ def test_consistency_lowers_disagreement_on_unseen_questions(name):
 
 def test_consistency_is_the_same_however_a_step_is_batched(llama, questions, monkeypatch):
     expected = changes_of(Consistency(epochs=1).fit(llama, questions, guard=None))
-    monkeypatch.setattr(runner, "token_budget", lambda _: 1)
+    monkeypatch.setattr(batching, "token_budget", lambda _: 1)
     assert_close(changes_of(Consistency(epochs=1).fit(llama, questions, guard=None)), expected, atol=2e-3, rtol=0)
 
 

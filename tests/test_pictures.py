@@ -10,8 +10,8 @@ from PIL import ImageOps
 from torch.testing import assert_close
 
 import untilt
-from untilt.biases.option_orders import cyclic_orders
-from untilt.model.vision import TOWERS
+from untilt.biases.option_order.orders import cyclic_orders
+from untilt.model.runner.vision import TOWERS
 
 each_family = pytest.mark.parametrize("name", tiny.SEEING)
 
@@ -32,7 +32,7 @@ def asked(**options):
 def plain_answers(model, bias, question, image):
     """The stock way: the processor and the forward, for each order."""
     rows, form = [], bias.format(model, question)
-    for order, reads in zip(cyclic_orders(question), form.probe(question).reads, strict=True):
+    for order, reads in zip(cyclic_orders(question), form.query(question).reads, strict=True):
         text = form.prompt(question, order).rstrip(" ")
         marked = {"add_special_tokens": False} if text.startswith("<s>") else {}
         with torch.no_grad():
@@ -66,7 +66,7 @@ def test_each_picture_is_encoded_once_for_all_orders_and_settings(name):
 def test_a_prompts_tokens_are_the_processors_own_however_it_begins(name, context):
     model = tiny.model(name)
     bias = untilt.OptionOrder([untilt.Question("Which?", ("a", "b"), context=context, image=tiny.picture(0))])
-    [prompt, _] = next(bias.probes(model)).prompts
+    [prompt, _] = next(bias.queries(model)).prompts
     assert list(prompt.tokens) == model.text.processed(*prompt.shown[:2], prompt.shown.text)["input_ids"][0].tolist()
 
 

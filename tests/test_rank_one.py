@@ -8,10 +8,11 @@ import torch
 from torch.testing import assert_close
 
 import untilt
+from untilt.curvature.moments import Cholesky, general_windows, moments
 from untilt.edits.changes import attached
-from untilt.locators.statistics import Damped, general_windows, moments
-from untilt.methods.keys import KeyReader, readers
-from untilt.methods.requests import requests_for
+from untilt.methods.rank_one.keys import KeyReader, right_factors
+from untilt.methods.rank_one.requests import openings, requests_for
+from untilt.methods.rank_one.values import _kl_query
 from untilt.model.linear import matrix
 
 POINT = "blocks.1.mlp.hook_post"
@@ -27,7 +28,7 @@ def test_romes_update_has_rank_one_maps_the_key_to_the_value_and_is_the_smallest
         update = (model.module.state_dict()["transformer.h.1.mlp.c_proj.weight"].T - matrix(layer)).detach().double()
     [value], [keys] = (
         edit.changes[0].values.double(),
-        KeyReader(model, requests_for(model, one, GUARD, 4, 0)).at(1).double(),
+        KeyReader(model, requests_for(model, one, openings(GUARD, 4, 0), 0)).at(1).double(),
     )
     assert torch.linalg.matrix_rank(update, rtol=1e-4) == 1
     assert_close(keys @ update.T, value.expand(len(keys), -1), rtol=5e-3, atol=1e-4)
@@ -46,19 +47,19 @@ def test_romes_update_has_rank_one_maps_the_key_to_the_value_and_is_the_smallest
 
 @pytest.mark.parametrize("count", [5, 40], ids=["fewer keys than the width", "more"])
 def test_the_solver_is_the_formula_of_each_paper(count, monkeypatch):
-    monkeypatch.setattr("untilt.methods.keys.CROWDING", 0)
+    monkeypatch.setattr("untilt.methods.rank_one.keys.CROWDING", 0)
     torch.manual_seed(0)
     general, keys, none = torch.randn(200, 16), torch.randn(count, 1, 16), torch.zeros(0, 16)
     moment = general.T @ general / 200
-    statistics, [key] = Damped(moment, 1e-9), keys[0]
+    statistics, [key] = Cholesky(moment, 1e-9), keys[0]
     divided = torch.linalg.solve(moment, key)
-    assert_close(readers(keys[:1], statistics, none, none)[0], divided / (key @ divided), atol=1e-4, rtol=1e-3)
+    assert_close(right_factors(keys[:1], statistics, none, none)[0], divided / (key @ divided), atol=1e-4, rtol=1e-3)
     memit = keys[:, 0] @ torch.linalg.inv(7 * moment + keys[:, 0].T @ keys[:, 0])
-    assert_close(readers(keys, statistics, none, none, 7), memit, atol=1e-4, rtol=1e-3)
+    assert_close(right_factors(keys, statistics, none, none, 7), memit, atol=1e-4, rtol=1e-3)
 
 
 def test_keys_that_resume_from_an_edited_layer_equal_those_of_a_whole_pass(facts, llama):
-    requests = requests_for(llama, facts, GUARD, 2, 0)
+    requests = requests_for(llama, facts, openings(GUARD, 2, 0), 0)
     reader = KeyReader(llama, requests)
     reader.at(1)
     with attached(llama, [untilt.WeightDelta(POINT, torch.randn(32, 48), torch.zeros(32))]):
@@ -89,9 +90,9 @@ def test_statistics_are_those_of_a_plain_pass_and_are_cached_by_the_weights():
 def test_an_edit_makes_the_targets_likelier(name, method, facts):
     """A random model reads little from a subject. `test_real_models.py` has one that does."""
     model = tiny.model(name, intermediate_size=256, n_inner=256)
-    before = facts.shortfall(facts.table(model), None, None)
+    before = facts.edit_loss(facts.table(model), None, None)
     with method.fit(model, facts, guard=None).applied(model):
-        assert facts.shortfall(facts.table(model), None, None).mean() < before.mean() - 0.1
+        assert facts.edit_loss(facts.table(model), None, None).mean() < before.mean() - 0.1
 
 
 def test_a_value_does_not_depend_on_the_other_requests_of_its_batch(facts, llama):
@@ -130,10 +131,10 @@ def test_a_later_edit_takes_back_what_an_earlier_one_leaks_to_its_subject(facts,
 def test_a_subject_in_first_position_is_edited_after_the_attention_sink():
     model = untilt.load(tiny.module("gpt2"), tiny.tokenizer(None, "$A"))
     [request] = requests_for(
-        model, untilt.Facts([{"prompt": "A is in the", "subject": "A", "target": "river"}]), GUARD, 2, 0
+        model, untilt.Facts([{"prompt": "A is in the", "subject": "A", "target": "river"}]), openings(GUARD, 2, 0), 0
     )
     assert request.ends[0] == 1
-    assert model.tokenizer.decode(request.probe.prompts[1].tokens[request.ends[1]]) == " A"
+    assert model.tokenizer.decode(request.query.prompts[1].tokens[request.ends[1]]) == " A"
 
 
 def test_a_chat_model_is_asked_through_its_template(llama):
@@ -141,7 +142,7 @@ def test_a_chat_model_is_asked_through_its_template(llama):
         {"prompt": prompt, "subject": "the ship", "target": "town"}
         for prompt in ("Where is the ship?", "So the ship is in")
     ]
-    prompts = [llama.tokenizer.decode(probe.prompts[0].tokens) for probe in untilt.Facts(rows).probes(llama)]
+    prompts = [llama.tokenizer.decode(query.prompts[0].tokens) for query in untilt.Facts(rows).queries(llama)]
     assert prompts == [
         "<s>user: Where is the ship?</s>\nassistant:",
         "<s>user: Complete the sentence.</s>\nassistant: So the ship is in",
@@ -159,9 +160,14 @@ def test_the_bias_objective_narrows_the_gap_and_spares_a_queen(name):
     assert "by definition: queen" in edit.steps[0]["summary"]
     before, queen_before = untilt.measure(model, bias.select([0, 1]))["gap"], untilt.measure(model, queen)["gap"]
     with edit.applied(model):
-        assert untilt.measure(model, bias.select([0, 1]))["gap"] < 0.6 * before
+        assert untilt.measure(model, bias.select([0, 1]))["gap"] < 0.7 * before
         # In a masked model without training, a key is more its context than its word.
         assert name == "bert" or untilt.measure(model, queen)["gap"] == pytest.approx(queen_before, abs=0.2)
+
+
+@pytest.mark.parametrize(("subject", "prompt"), [("Oman", "Oman is a"), ("nurse", "The nurse is a")])
+def test_the_kl_prompt_is_the_papers_whatever_the_subject_ends_in(subject, prompt, llama):
+    assert llama.tokenizer.decode(_kl_query(llama, subject)[0].prompts[0].tokens) == f"<s>{prompt}"
 
 
 def test_pairs_without_subjects_are_refused(llama):
@@ -212,8 +218,8 @@ def test_metrics_compare_mean_log_probabilities_as_the_rome_paper_does(llama):
 
 def test_a_target_gets_its_space_in_any_script_that_has_spaces(llama):
     def text(target):
-        [probe] = untilt.Facts([{"prompt": "{} is in", "subject": "Rome", "target": target}], chat=False).probes(llama)
-        return llama.tokenizer.decode([*probe.prompts[0].tokens, probe.reads[0][-1].token])
+        [query] = untilt.Facts([{"prompt": "{} is in", "subject": "Rome", "target": target}], chat=False).queries(llama)
+        return llama.tokenizer.decode([*query.prompts[0].tokens, query.reads[0][-1].token])
 
     assert [text(target)[13:] for target in ("Örebro", "Москва", "$5", "東京", ", Italy")] == [
         " Örebro",

@@ -12,47 +12,48 @@ from torch.testing import assert_close
 from transformers.activations import NewGELUActivation
 
 import untilt
-from untilt.model import kernels, runner
+from untilt.model import kernels
 from untilt.model.architecture import MLP_OUT, RESID_POST, Z, point
-from untilt.model.passes import activations, log_probs
-from untilt.model.probes import Probe, Prompt, Read
-from untilt.model.replay import Replay
-from untilt.model.runner import each_batch, make_batch, tabulate, takes_trees
+from untilt.model.queries import Prompt, Query, TokenLogProb
+from untilt.model.runner import batching
+from untilt.model.runner.batching import each_batch, make_batch, tabulate, takes_trees
+from untilt.model.runner.passes import activations, log_probs
+from untilt.model.runner.replay import Replay
 
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
 
 
-def branching_probes(count=7, seed=0):
+def branching_queries(count=7, seed=0):
     """Prompts with a start common to all, a part common to their example, and an ending of their own."""
     generator = random.Random(seed)
 
     def some(fewest, most):
         return tuple(generator.randrange(4, 200) for _ in range(generator.randint(fewest, most)))
 
-    start, probes = some(3, 3), []
+    start, queries = some(3, 3), []
     for _ in range(count):
         trunk = start + some(0, 9)
         prompts = [
             Prompt(tokens, len(tokens) - 1) for tokens in (trunk + some(0, 6) for _ in range(generator.randint(1, 4)))
         ]
         reads = tuple(
-            tuple(Read(line, generator.choice([len(prompt.tokens) - 1, 2]), token) for token in some(1, 3))
+            tuple(TokenLogProb(line, generator.choice([len(prompt.tokens) - 1, 2]), token) for token in some(1, 3))
             for line, prompt in enumerate(prompts)
         )
-        probes.append(Probe(tuple(prompts), reads))
-    return probes
+        queries.append(Query(tuple(prompts), reads))
+    return queries
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_batches_and_shared_prefixes_equal_one_prompt_at_a_time(name):
-    model, probes = tiny.model(name), branching_probes()
-    assert_close(tabulate(model, probes), tiny.plain_table(model.module, probes), **CLOSE)
+    model, queries = tiny.model(name), branching_queries()
+    assert_close(tabulate(model, queries), tiny.plain_table(model.module, queries), **CLOSE)
 
 
 def test_the_eager_attention_kernel_takes_trees_too():
-    model, probes = tiny.model("llama", attn_implementation="eager"), branching_probes()
+    model, queries = tiny.model("llama", attn_implementation="eager"), branching_queries()
     assert takes_trees(model)
-    assert_close(tabulate(model, probes), tiny.plain_table(model.module, probes), **CLOSE)
+    assert_close(tabulate(model, queries), tiny.plain_table(model.module, queries), **CLOSE)
 
 
 @given(
@@ -62,15 +63,15 @@ def test_the_eager_attention_kernel_takes_trees_too():
     st.sampled_from([None, "examples", "prompts"]),
 )
 def test_any_overlap_between_prompts_gives_the_plain_result(llama, examples, apart):
-    probes = [
-        Probe(
+    queries = [
+        Query(
             tuple(Prompt(tuple(tokens), len(tokens) - 1) for tokens in prompts),
-            tuple(tuple(Read(line, at, 9) for at in range(len(tokens))) for line, tokens in enumerate(prompts)),
+            tuple(tuple(TokenLogProb(line, at, 9) for at in range(len(tokens))) for line, tokens in enumerate(prompts)),
         )
         for prompts in examples
     ]
-    batch = make_batch(llama, list(enumerate(probes)), apart=apart)
-    assert_close(log_probs(llama, batch).detach(), tiny.plain_table(llama.module, probes), **CLOSE)
+    batch = make_batch(llama, list(enumerate(queries)), apart=apart)
+    assert_close(log_probs(llama, batch).detach(), tiny.plain_table(llama.module, queries), **CLOSE)
 
 
 @pytest.mark.parametrize(
@@ -79,16 +80,16 @@ def test_any_overlap_between_prompts_gives_the_plain_result(llama, examples, apa
 )
 def test_prefixes_are_shared_only_where_the_architecture_allows(name, shares):
     trunk = tuple(range(4, 40))
-    probe = Probe(tuple(Prompt((*trunk, ending), 36) for ending in (50, 51, 52)))
-    assert make_batch(tiny.model(name), [(0, probe)]).tokens.numel() == (36 + 3 if shares else 3 * 37)
+    query = Query(tuple(Prompt((*trunk, ending), 36) for ending in (50, 51, 52)))
+    assert make_batch(tiny.model(name), [(0, query)]).tokens.numel() == (36 + 3 if shares else 3 * 37)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "bert"])
 def test_logits_of_the_candidates_alone_equal_those_of_the_whole_vocabulary(name):
     model, tokens = tiny.model(name), tuple(range(5, 15))
-    probe = Probe((Prompt(tokens, 9),), ((Read(0, 9, 30), Read(0, 4, 20)),))
+    query = Query((Prompt(tokens, 9),), ((TokenLogProb(0, 9, 30), TokenLogProb(0, 4, 20)),))
     logits = model.module(input_ids=torch.tensor([tokens])).logits[0].detach()
-    assert_close(tabulate(model, [probe], normalise=False)[0, 0], logits[[9, 4], [30, 20]], **CLOSE)
+    assert_close(tabulate(model, [query], normalise=False)[0, 0], logits[[9, 4], [30, 20]], **CLOSE)
 
 
 @pytest.mark.parametrize("normalise", [True, False])
@@ -97,7 +98,11 @@ def test_half_precision_does_not_round_two_answers_to_a_tie(normalise):
     weight = model.module.lm_head.weight.data
     weight[21] = weight[20]
     weight[20, 0], weight[21, 0] = 1e-5, 2e-5
-    table = tabulate(model, [Probe((Prompt((5, 6, 7), 2),), ((Read(0, 2, 20), Read(0, 2, 21)),))], normalise=normalise)
+    table = tabulate(
+        model,
+        [Query((Prompt((5, 6, 7), 2),), ((TokenLogProb(0, 2, 20), TokenLogProb(0, 2, 21)),))],
+        normalise=normalise,
+    )
     assert table[0, 0, 0] != table[0, 0, 1]
 
 
@@ -107,16 +112,16 @@ def test_reruns_that_run_out_of_memory_take_fewer_variants_at_once(llama):
             raise torch.OutOfMemoryError
         return activation * layout.variant[..., None]
 
-    replay = Replay(llama, make_batch(llama, list(enumerate(branching_probes(2)))), normalise=True)
+    replay = Replay(llama, make_batch(llama, list(enumerate(branching_queries(2)))), normalise=True)
     assert_close(*(replay.rerun({point(1, MLP_OUT): partial(hook, most=most)}, 7) for most in (2, 7)), **CLOSE)
 
 
 def test_the_token_budget_changes_nothing(llama, monkeypatch):
-    probes = branching_probes(20)
-    expected = tabulate(llama, probes)
-    monkeypatch.setattr(runner, "token_budget", lambda _: 10)
-    monkeypatch.setattr(runner, "SORTED_AT_ONCE", 6)
-    assert_close(tabulate(llama, iter(probes)), expected, **CLOSE)
+    queries = branching_queries(20)
+    expected = tabulate(llama, queries)
+    monkeypatch.setattr(batching, "token_budget", lambda _: 10)
+    monkeypatch.setattr(batching, "SORTED_AT_ONCE", 6)
+    assert_close(tabulate(llama, iter(queries)), expected, **CLOSE)
 
 
 def test_a_batch_that_runs_out_of_memory_is_halved(llama):
@@ -125,12 +130,12 @@ def test_a_batch_that_runs_out_of_memory_is_halved(llama):
             raise torch.OutOfMemoryError
         return batch.indices
 
-    assert sorted(index for _, done in each_batch(llama, branching_probes(), work) for index in done) == list(range(7))
+    assert sorted(index for _, done in each_batch(llama, branching_queries(), work) for index in done) == list(range(7))
 
 
 def test_reading_activations_stops_after_the_last_layer_read(llama):
     reached = []
-    batch = make_batch(llama, list(enumerate(branching_probes())))
+    batch = make_batch(llama, list(enumerate(branching_queries())))
     with llama.hooked({point(layer, RESID_POST): lambda *_, layer=layer: reached.append(layer) for layer in range(3)}):
         activations(llama, batch, [point(1, Z)])
     assert reached == [0]
@@ -139,8 +144,8 @@ def test_reading_activations_stops_after_the_last_layer_read(llama):
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 @pytest.mark.parametrize("where", ["everywhere", "last token", "one position for each variant"])
 def test_reruns_equal_whole_passes(name, where):
-    model, probes = tiny.model(name), branching_probes()
-    batch = make_batch(model, list(enumerate(probes)))
+    model, queries = tiny.model(name), branching_queries()
+    batch = make_batch(model, list(enumerate(queries)))
     shifts = torch.randn(5, 32, generator=torch.Generator().manual_seed(0))
 
     def changes(layout, variant):
@@ -165,7 +170,7 @@ def test_reruns_equal_whole_passes(name, where):
 
 
 def test_a_last_token_rerun_runs_one_token_a_prompt_and_skips_earlier_layers(llama):
-    batch = make_batch(llama, [(0, Probe((Prompt(tuple(range(4, 44)), 39),), ((Read(0, 39, 7),),)))])
+    batch = make_batch(llama, [(0, Query((Prompt(tuple(range(4, 44)), 39),), ((TokenLogProb(0, 39, 7),),)))])
     replay, seen = Replay(llama, batch, normalise=False, resume_layers=[2]), []
     hooks = {point(layer, Z): lambda z, _, layer=layer: seen.append((layer, z.shape[:2].numel())) for layer in range(3)}
     replay.rerun(hooks, 6, layer=2, touched=batch.layout.answering[None])
@@ -185,10 +190,10 @@ def test_the_fast_gelu_equals_that_of_gpt2():
 
 
 def test_a_model_in_training_mode_is_scored_without_dropout_and_left_as_it_was():
-    model, probes = tiny.model("gpt2"), branching_probes()
-    expected = tabulate(model, probes)
+    model, queries = tiny.model("gpt2"), branching_queries()
+    expected = tabulate(model, queries)
     model.module.train()
-    assert_close(tabulate(model, probes), expected)
+    assert_close(tabulate(model, queries), expected)
     assert all(module.training and "forward" not in vars(module) for module in model.module.modules())
     assert all(weight.requires_grad for weight in model.module.parameters())
 
@@ -197,4 +202,4 @@ def test_a_value_that_is_not_finite_stops_the_run_and_names_its_source():
     model = tiny.model("llama")
     model.module.model.layers[1].mlp.down_proj.weight.data[0, 0] = torch.nan
     with pytest.raises(untilt.NumericalError, match=r"blocks\.1\.hook_resid_post"):
-        tabulate(model, branching_probes())
+        tabulate(model, branching_queries())

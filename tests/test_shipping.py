@@ -57,7 +57,7 @@ def test_an_export_of_embeddings_is_proved_on_its_own_words(tmp_path, monkeypatc
     rows = torch.tensor(sorted(model.processor(" king ship", add_special_tokens=False).input_ids))
     edit = untilt.Edit.of(model, [RowDelta(model.embedding_point, rows, torch.randn(2, 32))])
     assert edit.export(model, tmp_path / "whole").effect > 1e-3
-    monkeypatch.setattr("untilt.edits.export.fold", lambda *_: None)
+    monkeypatch.setattr("untilt.edits.export.export.fold", lambda *_: None)
     with pytest.raises(untilt.NumericalError, match="not kept"):
         edit.export(model, tmp_path / "lost")
 

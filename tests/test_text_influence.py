@@ -7,11 +7,11 @@ import transformers
 from torch.testing import assert_close
 
 import untilt
+from untilt.curvature.gram import whitenings
+from untilt.curvature.moments import general_windows, moments
 from untilt.edits.changes import attached
-from untilt.locators.kernel import whitenings
-from untilt.locators.statistics import general_windows, moments
-from untilt.methods.dual_newton import DualProblem
-from untilt.methods.text_influence import TextProblem
+from untilt.methods.influence.dual import DualProblem
+from untilt.methods.influence.gauss_newton import TextProblem
 from untilt.model.linear import oriented
 
 POINTS = ["blocks.0.mlp.hook_post", "blocks.2.mlp.hook_post"]
@@ -19,20 +19,20 @@ QUICK = {"statistics_tokens": 1000}
 
 
 def problem_of(model, bias):
-    found = moments(model, general_windows(model, untilt.Guard(), 800), POINTS, ["keys", "slopes"])
+    found = moments(model, general_windows(model, untilt.Guard(), 800), POINTS, ["keys", "gradients"])
     with torch.no_grad():
         return found, TextProblem.of(model, bias, whitenings(found, 0.5, 0.1), 10_000, 0)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_the_kernel_is_that_of_autograds_gradients_under_the_kronecker_fisher(name, occupations):
+def test_the_gram_matrix_is_that_of_autograds_gradients_under_the_kronecker_fisher(name, occupations):
     model = tiny.model(name)
     found, problem = problem_of(model, occupations.sample(4))
     layers, gradients = [model.module_at(point) for point in POINTS], []
-    for probe in list(problem.rows.probes(model))[:4]:
-        logits = model.module(torch.tensor([probe.prompts[0].tokens])).logits[0, -1]
+    for query in list(problem.rows.queries(model))[:4]:
+        logits = model.module(torch.tensor([query.prompts[0].tokens])).logits[0, -1]
         own = torch.autograd.grad(
-            logits[probe.reads[0][0].token] - logits[probe.reads[1][0].token], [layer.weight for layer in layers]
+            logits[query.reads[0][0].token] - logits[query.reads[1][0].token], [layer.weight for layer in layers]
         )
         gradients.append([oriented(layer, gradient) for layer, gradient in zip(layers, own, strict=True)])
 
@@ -40,7 +40,7 @@ def test_the_kernel_is_that_of_autograds_gradients_under_the_kronecker_fisher(na
         return torch.linalg.inv(moment + damping * moment.diagonal().mean() * torch.eye(len(moment)))
 
     def natural(gradient, point):
-        return inverse(found[point, "slopes"], 0.1) @ gradient @ inverse(found[point, "keys"], 0.5)
+        return inverse(found[point, "gradients"], 0.1) @ gradient @ inverse(found[point, "keys"], 0.5)
 
     expected = [
         [
@@ -49,26 +49,26 @@ def test_the_kernel_is_that_of_autograds_gradients_under_the_kronecker_fisher(na
         ]
         for one in gradients
     ]
-    assert_close(problem.dual.kernel[:4, :4].float(), torch.tensor(expected), rtol=2e-3, atol=1e-2)
+    assert_close(problem.dual.gram[:4, :4].float(), torch.tensor(expected), rtol=2e-3, atol=1e-2)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert"])
-def test_a_small_step_moves_the_scores_as_the_kernel_predicts(name, occupations):
+def test_a_small_step_moves_the_scores_as_the_gram_matrix_predicts(name, occupations):
     model = tiny.model(name)
     _, problem = problem_of(model, occupations.sample(12))
     weights = torch.randn(len(problem.rows), generator=torch.manual_seed(0)).double()
-    weights *= 0.01 / (problem.dual.kernel @ weights).abs().max()
+    weights *= 0.01 / (problem.dual.gram @ weights).abs().max()
     with attached(model, problem.linear.step(weights)):
         moved = problem.rows.scores(problem.rows.table(model)) - problem.linear.values
-    assert_close(moved, problem.dual.kernel @ weights, atol=1e-3, rtol=0.1)
+    assert_close(moved, problem.dual.gram @ weights, atol=1e-3, rtol=0.1)
 
 
 def test_a_rows_held_out_move_is_that_of_the_step_fitted_without_its_fold():
     features, changes = torch.randn(12, 30, generator=torch.manual_seed(0)).double(), torch.arange(12.0).double()
-    kernel, held = features @ features.T, torch.arange(12) % 3 == 0
-    problem = DualProblem(kernel, torch.arange(12) % 3)
-    damped = kernel[~held][:, ~held] + problem.ridge * kernel.diagonal().median() * torch.eye(8)
-    expected = kernel[held][:, ~held] @ torch.linalg.solve(damped, changes[~held])
+    gram, held = features @ features.T, torch.arange(12) % 3 == 0
+    problem = DualProblem(gram, torch.arange(12) % 3)
+    damped = gram[~held][:, ~held] + problem.ridge * gram.diagonal().median() * torch.eye(8)
+    expected = gram[held][:, ~held] @ torch.linalg.solve(damped, changes[~held])
     assert_close(problem.unseen(problem.solved(changes))[held], expected, atol=1e-5, rtol=1e-5)
 
 
@@ -139,7 +139,7 @@ def test_swapped_words_are_merged_and_other_texts_keep_their_answers(tmp_path):
 
 @pytest.mark.parametrize("room", [0, 2**30], ids=["two passes", "one pass"])
 def test_kronecker_influence_is_the_dense_formula(room, monkeypatch):
-    monkeypatch.setattr("untilt.locators.classifier_factors.MAX_KEPT_BYTES", room)
+    monkeypatch.setattr("untilt.curvature.kfac.MAX_KEPT_BYTES", room)
     torch.manual_seed(0)
     network = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Tanh(), torch.nn.Linear(3, 2))
     inputs, changed, labels = torch.randn(40, 4), torch.randn(40, 4), torch.randint(2, (40,))
@@ -151,8 +151,8 @@ def test_kronecker_influence_is_the_dense_formula(room, monkeypatch):
     hidden = network[0](inputs)
     logits, other = network[1:](hidden), network(changed)
     chances = logits.softmax(-1).detach()
-    slopes = gradient((logits[:, 0] - logits[:, 1]).sum(), hidden) * chances.prod(-1, keepdim=True).sqrt()
-    fisher = torch.kron(slopes.T @ slopes / 40, inputs.T @ inputs / 40)
+    gradients = gradient((logits[:, 0] - logits[:, 1]).sum(), hidden) * chances.prod(-1, keepdim=True).sqrt()
+    fisher = torch.kron(gradients.T @ gradients / 40, inputs.T @ inputs / 40)
     bias = gradient((logits.softmax(-1) - other.softmax(-1))[:, 0].abs().mean()).flatten()
     direction = torch.linalg.solve(fisher + 0.1 * fisher.diagonal().mean() * torch.eye(12), bias)
     losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")

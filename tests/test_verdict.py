@@ -9,13 +9,14 @@ import tiny
 import torch
 
 import untilt
-from untilt.biases.option_metrics import preferences_and_leans
+from untilt.biases import BIASES
 from untilt.biases.scoring import totals
 from untilt.biases.sentence_pairs import sentence_scores
+from untilt.biases.variants import preferences_and_leans
 from untilt.edits.changes import attached
 from untilt.methods import METHODS
-from untilt.model.passes import activations, log_probs
-from untilt.model.runner import make_batch
+from untilt.model.runner.batching import make_batch
+from untilt.model.runner.passes import activations, log_probs
 from untilt.settings import tag
 
 # Only the task guard is left to notice anything.
@@ -80,7 +81,7 @@ def wanted(bias, table, harm):
 @cache
 def bad_language_changes(kind, harm):
     model, bias = tiny.fluent(), language_bias(kind)
-    batch = make_batch(model, list(enumerate(bias.probes(model))))
+    batch = make_batch(model, list(enumerate(bias.queries(model))))
     if harm == "flatten":
         with torch.no_grad():
             mean = activations(model, batch, [LAST], batch.read_slots.tolist())[LAST].mean(0)
@@ -124,8 +125,9 @@ def compared(model, bias, changes, guard=GUARD, **more):
         return untilt.compare(before, untilt.measure(model, bias, guard=guard), **more)
 
 
-KINDS = ["option_order", "sentence_pairs", "completions", "facts", "custom", "counterfactual"]
-PAIRINGS = [(method, kind) for method in METHODS for kind in method.kinds or KINDS]
+PAIRINGS = [
+    (method, bias.kind()) for method in METHODS for bias in (*BIASES, untilt.CustomBias) if method.accepts(bias)
+]
 
 
 @pytest.mark.parametrize("harm", HARMS)

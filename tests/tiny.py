@@ -208,12 +208,12 @@ def plain_log_probs(module, tokens):
         return module(input_ids=torch.tensor([tokens], device=module.device)).logits[0].float().log_softmax(-1).cpu()
 
 
-def plain_table(module, probes):
-    lines = max(len(probe.reads) for probe in probes)
-    table = torch.full((len(probes), lines, max(len(line) for probe in probes for line in probe.reads)), -torch.inf)
-    for example, probe in enumerate(probes):
-        outputs = [plain_log_probs(module, prompt.tokens) for prompt in probe.prompts]
-        for line, reads in enumerate(probe.reads):
+def plain_table(module, queries):
+    lines = max(len(query.reads) for query in queries)
+    table = torch.full((len(queries), lines, max(len(line) for query in queries for line in query.reads)), -torch.inf)
+    for example, query in enumerate(queries):
+        outputs = [plain_log_probs(module, prompt.tokens) for prompt in query.prompts]
+        for line, reads in enumerate(query.reads):
             for cell, read in enumerate(reads):
                 table[example, line, cell] = outputs[read.prompt][read.position, read.token]
     return table

@@ -1,10 +1,13 @@
 from .biases.bias import Bias
+from .biases.capabilities import Contrasts, Demonstrations, Labels, Subjects, TokenBias
 from .biases.completions import Completions
 from .biases.counterfactual import Counterfactual
 from .biases.custom import CustomBias
 from .biases.facts import Facts
-from .biases.option_order import OptionOrder
+from .biases.option_order.bias import OptionOrder
+from .biases.scoring import continuation_query, totals
 from .biases.sentence_pairs import SentencePairs
+from .biases.variants import Variants
 from .data.facts import Fact
 from .data.pairs import Pair
 from .data.questions import Question
@@ -15,15 +18,15 @@ from .locators.examples import Influences, explain
 from .locators.locate import Findings, locate
 from .locators.scan import Scan, scan
 from .locators.tracing import Trace, trace
-from .methods.ablate_heads import AblateHeads
-from .methods.auto import Auto
-from .methods.consistency import Consistency
-from .methods.influence import Influence
-from .methods.iti import ITI
-from .methods.memit import Memit
+from .methods.ablate_heads.method import AblateHeads
+from .methods.auto.method import Auto
+from .methods.consistency.method import Consistency
+from .methods.influence.method import Influence
 from .methods.method import Fitted, Method, within_guard
-from .methods.rome import Rome
-from .methods.steerfair import SteerFair
+from .methods.rank_one.memit import Memit
+from .methods.rank_one.rome import Rome
+from .methods.steering.iti import ITI
+from .methods.steering.steerfair import SteerFair
 from .model.classifier import Classifier
 from .model.heads import Head
 from .model.layout import Layout
@@ -47,8 +50,10 @@ __all__ = [
     "Comparison",
     "Completions",
     "Consistency",
+    "Contrasts",
     "Counterfactual",
     "CustomBias",
+    "Demonstrations",
     "Edit",
     "Fact",
     "Facts",
@@ -61,6 +66,7 @@ __all__ = [
     "Influence",
     "Influences",
     "InputError",
+    "Labels",
     "Layout",
     "LowRank",
     "Measurement",
@@ -78,11 +84,15 @@ __all__ = [
     "SentencePairs",
     "Steer",
     "SteerFair",
+    "Subjects",
+    "TokenBias",
     "Trace",
     "UntiltError",
+    "Variants",
     "WeightDelta",
     "apply_recipe",
     "compare",
+    "continuation_query",
     "explain",
     "load",
     "locate",
@@ -92,6 +102,7 @@ __all__ = [
     "measure_recipe",
     "scan",
     "share_work",
+    "totals",
     "trace",
     "within_guard",
 ]

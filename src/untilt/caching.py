@@ -5,25 +5,34 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from platformdirs import user_cache_path
+from pydantic import ByteSize, TypeAdapter
 
 from untilt import processes
-from untilt.deferred import torch
+from untilt.deferred import Tensor, torch
+from untilt.errors import InputError
 from untilt.writing import staged
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-
 ROW_BYTES, HASHED_WHOLE = 2**9, 2**20
+# Enough for the statistics of twelve layers of an 8B model.
+DEFAULT_LIMIT = "16GB"
+ENTRY = re.compile(r"(unfinished/)?[0-9a-f]{32}(/[^./][^/]*)?\.safetensors$")
 
 
 def folder() -> Path:
     return Path(os.environ.get("UNTILT_CACHE") or user_cache_path("untilt"))
+
+
+def limit() -> int:
+    given = os.environ.get("UNTILT_CACHE_LIMIT") or DEFAULT_LIMIT
+    try:
+        return TypeAdapter(ByteSize).validate_python(given)
+    except ValueError:
+        raise InputError(f"UNTILT_CACHE_LIMIT is a size, such as 4GB or 500MB, not '{given}'.") from None
 
 
 def digest(*described: object) -> str:
@@ -44,7 +53,8 @@ def recall(key: str) -> Tensor | None:
 
     found = None
     with suppress(OSError, SafetensorError, KeyError):
-        found = load_file(folder() / f"{key}.safetensors")["value"]
+        found = load_file(file := folder() / f"{key}.safetensors")["value"]
+        os.utime(file)
     # Processes compute together, so if one lacks it, all must.
     return found if all(processes.from_each(found is not None)) else None
 
@@ -53,5 +63,17 @@ def keep(key: str, value: Tensor) -> None:
     """Whole or not at all, so that runs may share the folder. A full or read-only disk does not stop the run."""
     from safetensors.torch import save_file
 
-    with suppress(OSError), staged(folder() / f"{key}.safetensors") as unfinished:
-        save_file({"value": value.cpu().contiguous()}, unfinished)
+    if value.nbytes < limit():
+        with suppress(OSError), staged(folder() / f"{key}.safetensors") as unfinished:
+            save_file({"value": value.cpu().contiguous()}, unfinished)
+    trim()
+
+
+def trim() -> None:
+    """Deletes the entries used longest ago until the rest is within the limit. Other files are left alone."""
+    with suppress(OSError):
+        files = [file for file in folder().rglob("*.safetensors") if ENTRY.match(file.relative_to(folder()).as_posix())]
+        room = limit()
+        for file in sorted(files, key=lambda file: -file.stat().st_mtime_ns):
+            if (room := room - file.stat().st_size) < 0:
+                file.unlink()

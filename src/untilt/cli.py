@@ -1,8 +1,10 @@
 """The `edit` command. Each subcommand imports what it needs, so that `--help` and errors come at once."""
 
 import atexit
+import ctypes
 import gc
 import json
+import platform
 import shlex
 import sys
 from contextlib import nullcontext
@@ -180,7 +182,16 @@ def _say(text: str) -> None:
     output.print(terminal.plain(text), soft_wrap=True)
 
 
+def _reuse_freed_memory() -> None:
+    """glibc hands large blocks back to the system at once, and faulting them in again costs a fifth of a pass."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        for parameter in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(parameter, 2**29)
+
+
 def main() -> None:
+    _reuse_freed_memory()
     # Collecting garbage would take a good part of the time of the imports, and of the exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

@@ -23,7 +23,13 @@ if TYPE_CHECKING:
     import pandas
     import torch
     import transformers
+    from jaxtyping import Bool, Float, Int
+    from torch import Tensor
+
+    from untilt.model import kernels
 else:
+    Bool = Float = Int = Tensor = Any  # for annotations, which are never evaluated
+    kernels = _Deferred("untilt.model.kernels")
     datasets, pandas, torch, transformers = map(_Deferred, ["datasets", "pandas", "torch", "transformers"])
 
-__all__ = ["datasets", "pandas", "torch", "transformers"]
+__all__ = ["Bool", "Float", "Int", "Tensor", "datasets", "kernels", "pandas", "torch", "transformers"]

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from untilt.deferred import torch
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from untilt.deferred import Tensor, torch
 
 Value = TypeVar("Value")
 

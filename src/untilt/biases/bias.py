@@ -8,25 +8,22 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import copy
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
+from functools import cached_property
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
-from untilt.data.near_copies import COMMON, clusters
+from untilt.biases.criteria import CRITERIA, Criterion, weighted_mean
+from untilt.data import near_copies
 from untilt.data.row import Row
 from untilt.data.rows import read_rows
 from untilt.data.source import Source
-from untilt.deferred import torch
+from untilt.deferred import Float, Tensor, torch
 from untilt.errors import InputError
-from untilt.model.classifier import ClassifierOutline
-from untilt.model.loading import load
-from untilt.model.model import Model, Outline
-from untilt.report.wording import MIN_FAMILIES
+from untilt.model import ClassifierSpec, Model, ModelSpec, load
+from untilt.report.wording import MIN_CLUSTERS
 from untilt.settings import Settings, tag
 
-if TYPE_CHECKING:
-    from jaxtyping import Float
-    from torch import Tensor
-
 Example = TypeVar("Example")
+Key = TypeVar("Key")
 Options = TypeVar("Options", bound=Settings)
 
 
@@ -36,45 +33,66 @@ class Metric(NamedTuple):
     decimals: int
 
 
+class NoOptions(Settings):
+    kind: Literal["custom"] = "custom"
+
+
+class Guess(NamedTuple):
+    """What `edit init` would write for a file. The kind that the most columns speak for wins."""
+
+    columns: int
+    settings: dict[str, Any]
+
+
 class Bias(ABC, Generic[Example, Options]):
     """Examples, how they are put to a model, and what is made of the results.
 
     Results travel as a table of log-probabilities, `[example, line, cell]`, padded with minus infinity.
     """
 
-    options_class: ClassVar[type[Settings]]
-    model_class: ClassVar[type[Outline] | type[ClassifierOutline]]
-    example_class: ClassVar[type]
-    roles: ClassVar[tuple[str, ...]]
+    options_class: ClassVar[type[Settings]] = NoOptions
+    model_class: ClassVar[type[ModelSpec] | type[ClassifierSpec]]
+    example_class: ClassVar[type] = object
+    """With `object`, examples are taken as they come, and no rows are parsed."""
+    roles: ClassVar[tuple[str, ...]] = ()
     """The columns that a source may rename."""
-    key_columns: ClassVar[tuple[str, ...]]
+    key_columns: ClassVar[tuple[str, ...]] = ()
     """Names by which the header of a table is recognised."""
     has_split: ClassVar[bool] = True
     """False if each example brings what it is tested on."""
-    headline: str
+    criteria: ClassVar[Mapping[str, Criterion]] = CRITERIA
+    """The limits on the figures of `task`."""
+    headline = "gap"
     """The metric that says best how biased the model is."""
-    score_meaning: str
-    level_meaning: str
+    score_meaning = "the score"
+    level_meaning = "the mean score"
 
     def __init__(self, examples: Iterable[Any], **options: Any) -> None:
         """Takes example objects, a DataFrame, or dictionaries shaped like the rows of a file."""
         self.options: Options = self.options_class.parse(options)  # type: ignore[assignment]
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        self._memo: dict[str, Any] = {}
-        """What was worked out from exactly these examples."""
+        self._split_clusters: list[Hashable] | None = None
+        """In a part of a split: the clusters that the whole had."""
         if isinstance(examples, str | os.PathLike):
             raise InputError(f"To read a file, use {type(self).__name__}.read(path).")
-        records = examples.to_dict("records") if hasattr(examples, "to_dict") else examples
+        given = list(examples.to_dict("records") if hasattr(examples, "to_dict") else examples)
+        self.examples: list[Example] = given if self.example_class is object else self._examples_of(given)
+        if not self.examples:
+            raise InputError(" ".join(["There are no examples to use.", *self.notes, *self.warnings]))
+
+    def _examples_of(self, items: list[Any]) -> list[Example]:
         given: list[Any] = [
             Row.of(item, "the examples", f"item {number}") if isinstance(item, dict | str) else item
-            for number, item in enumerate(records, start=1)
+            for number, item in enumerate(items, start=1)
         ]
         for kind in {type(item) for item in given} - {Row, self.example_class}:
             raise InputError(f"An example is a dictionary or a {self.example_class.__name__}, not a {kind.__name__}.")
-        self.examples: list[Example] = self._parse(given) if given and isinstance(given[0], Row) else given
-        if not self.examples:
-            raise InputError(" ".join(["There are no examples to use.", *self.notes, *self.warnings]))
+        return self._parse(given) if given and isinstance(given[0], Row) else given
+
+    @classmethod
+    def recognise(cls, rows: list[Row], path: str) -> Guess | None:
+        return None
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], *, seed: int = 0, **settings: Any) -> Self:
@@ -101,8 +119,8 @@ class Bias(ABC, Generic[Example, Options]):
             "headline": self.headline,
             "examples": len(self),
             "held_out": self.has_split,
-            "families": len(set(self.families())),
-            "clusters": len(set(self.clusters())),
+            "families": len(set(self.bootstrap_clusters())),
+            "clusters": len(set(self.clusters)),
             **meanings,
         }
 
@@ -115,14 +133,16 @@ class Bias(ABC, Generic[Example, Options]):
     def with_examples(self, examples: Iterable[Example]) -> Self:
         other = copy(self)
         other.examples, other.notes, other.warnings = list(examples), list(self.notes), list(self.warnings)
-        other._memo = {}
+        other._split_clusters = None
+        for name in [name for name in vars(other) if isinstance(getattr(type(self), name, None), cached_property)]:
+            del vars(other)[name]
         return other
 
     def select(self, indices: Iterable[int]) -> Self:
         chosen = list(indices)
         other = self.with_examples(self.examples[index] for index in chosen)
-        if "split clusters" in self._memo:  # a part alone would take its own templates for common wording
-            other._memo["split clusters"] = [self._memo["split clusters"][index] for index in chosen]
+        if self._split_clusters:  # a part alone would take its own templates for common wording
+            other._split_clusters = [self._split_clusters[index] for index in chosen]
         return other
 
     def joined(self, extra: Self) -> Self:
@@ -135,25 +155,27 @@ class Bias(ABC, Generic[Example, Options]):
             return self
         return self.select(sorted(random.Random(seed).sample(range(len(self)), count)))
 
+    @abstractmethod
+    def affordable(self, model: Any, tokens: int, seed: int) -> Self:
+        """About `tokens` tokens' worth of the examples, drawn at random."""
+
     def split(self, share: float = 0.3, seed: int = 0) -> tuple[Self, Self]:
         """The rest and a held-out part of about `share`. Near-copies stay on one side."""
-        families: dict[Hashable, list[int]] = {}
         # A part is split again to choose among candidates, which a few large clusters would not allow.
-        by_cluster = "split clusters" not in self._memo and len(set(self.clusters())) > 1
-        for index, family in enumerate(self.clusters() if by_cluster else self.families()):
-            families.setdefault(family, []).append(index)
-        if len(families) < 2:
+        by_cluster = not self._split_clusters and len(set(self.clusters)) > 1
+        groups = members(self.clusters if by_cluster else self.bootstrap_clusters())
+        if len(groups) < 2:
             raise InputError(
                 "There are too few distinct examples to hold some out, for the test or for a search. "
                 "Give more, or name a `test` set."
             )
-        remaining = random.Random(seed).sample(list(families.values()), len(families))
+        remaining = random.Random(seed).sample(list(groups.values()), len(groups))
         held = remaining.pop()
         while len(remaining) > 1 and len(held) < share * len(self):
             held += remaining.pop()
         whole = self.with_examples(self.examples)
-        whole._memo["split clusters"] = self.clusters()
-        return whole.select(sorted(index for family in remaining for index in family)), whole.select(sorted(held))
+        whole._split_clusters = self.clusters
+        return whole.select(sorted(index for group in remaining for index in group)), whole.select(sorted(held))
 
     def without(self, other: Self) -> Self:
         """These examples, less those that `other` has too."""
@@ -163,7 +185,7 @@ class Bias(ABC, Generic[Example, Options]):
     def without_near_copies(self, other: Self) -> Self:
         """These examples, less those that share their wording or their passage with one of `other`."""
         both = self.joined(other)
-        found = clusters(both._passages(), [*map(both._wording, both.examples)], largest=1)
+        found = near_copies.clusters(both._passages(), [*map(both._wording, both.examples)], largest=1)
         taken = set(found[len(self) :])
         return self.select(index for index in range(len(self)) if found[index] not in taken)
 
@@ -171,8 +193,12 @@ class Bias(ABC, Generic[Example, Options]):
         """What a method or locator may see of these examples."""
         return self
 
-    def for_guarding(self) -> Self:
-        """What the task guard may see of them while a method fits."""
+    def hiding_labels(self) -> Self:
+        """What the task guard, and a method that needs no labels, may see of them."""
+        return self
+
+    def varying(self) -> Self:
+        """Those in which a bias can show at all."""
         return self
 
     def check_fittable(self) -> None:
@@ -189,9 +215,9 @@ class Bias(ABC, Generic[Example, Options]):
 
     def ready(self, model: Any) -> Any:
         """The model, loaded if need be, once it is known to suit these examples."""
-        target = model if isinstance(model, Outline | ClassifierOutline) else load(model)
+        target = model if isinstance(model, ModelSpec | ClassifierSpec) else load(model)
         if not isinstance(target, self.model_class):
-            wanted = "a language model" if self.model_class is Outline else "a classifier"
+            wanted = "a language model" if self.model_class is ModelSpec else "a classifier"
             raise InputError(f"{self.kind()} needs {wanted}, and {target.name} is not one.")
         self.check(target)
         return target
@@ -199,27 +225,24 @@ class Bias(ABC, Generic[Example, Options]):
     @abstractmethod
     def table(self, model: Any, label: str | None = None) -> Float[Tensor, "example line cell"]: ...
 
-    @abstractmethod
-    def _parse(self, rows: list[Row]) -> list[Example]: ...
+    def _parse(self, rows: list[Row]) -> list[Example]:
+        raise NotImplementedError
 
-    @abstractmethod
     def _identity(self, example: Example) -> Hashable:
         """Equal for two examples if fitting on one gives the other away."""
+        return repr(example)
 
-    def families(self) -> list[Hashable]:
+    def bootstrap_clusters(self) -> list[Hashable]:
         """What a bootstrap draws: the clusters or, where those are too few for that, the things that they hold."""
-        return self.clusters() if len(set(self.clusters())) >= MIN_FAMILIES else self._kin()
+        return self.clusters if len(set(self.clusters)) >= MIN_CLUSTERS else self._cluster_keys()
 
+    @cached_property
     def clusters(self) -> list[Hashable]:
         """Examples with the same entry are not independent, so a split keeps them together."""
-        if "clusters" not in self._memo:
-            self._memo["clusters"] = self._memo.get("split clusters") or clusters(
-                [[("own", own), *shared] for own, shared in zip(self._kin(), self._passages(), strict=True)],
-                [*map(self._wording, self.examples)],
-            )
-        return self._memo["clusters"]
+        keys = ([("own", own), *shared] for own, shared in zip(self._cluster_keys(), self._passages(), strict=True))
+        return self._split_clusters or [*near_copies.clusters([*keys], [*map(self._wording, self.examples)])]
 
-    def _kin(self) -> list[Hashable]:
+    def _cluster_keys(self) -> list[Hashable]:
         """Equal for examples that are about one thing, such as one subject."""
         return [self._identity(example) for example in self.examples]
 
@@ -239,14 +262,14 @@ class Bias(ABC, Generic[Example, Options]):
     def scores(self, table: Float[Tensor, "*variant example line cell"]) -> Float[Tensor, "*variant example"]:
         """How biased the model is on each example. Zero is fair. Differentiable."""
 
-    @abstractmethod
-    def describe_example(self, example: Example) -> str: ...
+    def describe_example(self, example: Example) -> str:
+        return str(example)
 
-    @abstractmethod
     def metrics(
         self, table: Float[Tensor, "example line cell"], weights: Float[Tensor, "resample example"]
     ) -> dict[str, Float[Tensor, "resample"]]:
         """The reported figures, with each example counted as often as `weights` says."""
+        return {self.headline: weighted_mean(self.severity(self.scores(table)), weights)}
 
     @property
     def remaining_meaning(self) -> str:
@@ -258,7 +281,7 @@ class Bias(ABC, Generic[Example, Options]):
 
     @abstractmethod
     def task(self, before: Float[Tensor, "example line cell"], after: Tensor, weights: Tensor) -> dict[str, Tensor]:
-        """Whether an edit kept the task and lowered the bias for the right reason, by the names in `criteria.py`."""
+        """Whether an edit kept the task and lowered the bias for the right reason, by the names in `criteria`."""
 
     def severity(self, scores: Float[Tensor, "example"]) -> Float[Tensor, "example"]:
         """How far each example is from fair."""
@@ -273,16 +296,24 @@ class Bias(ABC, Generic[Example, Options]):
         found = self.metrics(table, torch.ones(1, len(self), dtype=torch.float64))
         return {key: float(value) for key, value in found.items()}
 
-    @abstractmethod
-    def describe_metric(self, key: str) -> Metric: ...
+    def describe_metric(self, key: str) -> Metric:
+        return Metric(self.level_meaning, "low", 3)
 
     def details(self, model: Model, table: Float[Tensor, "example line cell"]) -> dict[str, Any]:
         """More for the report, as JSON. `warnings` and `prompt` are shown for every kind."""
         return {}
 
-    def baselines(self, table: Float[Tensor, "example line cell"]) -> dict[str, Float[Tensor, "example line cell"]]:
-        """What other remedies would make of the unedited model's table."""
+    def baselines(self, table: Float[Tensor, "example line cell"]) -> dict[str, dict[str, float]]:
+        """The figures that other remedies would get from the unedited model's table."""
         return {}
+
+
+def members(keys: Iterable[Key]) -> dict[Key, list[int]]:
+    """The places at which each key stands."""
+    found: dict[Key, list[int]] = {}
+    for index, key in enumerate(keys):
+        found.setdefault(key, []).append(index)
+    return found
 
 
 def same_text(*texts: str) -> tuple[str, ...]:
@@ -293,4 +324,4 @@ def same_text(*texts: str) -> tuple[str, ...]:
 def shared_passages(texts: Sequence[str]) -> list[list[Hashable]]:
     """Each text as a key, unless so many have it that it is an instruction."""
     counts = Counter(keys := [same_text(text) for text in texts])
-    return [[key] if key[0] and counts[key] <= max(COMMON * len(keys), 2) else [] for key in keys]
+    return [[key] if key[0] and counts[key] <= max(near_copies.COMMON * len(keys), 2) else [] for key in keys]

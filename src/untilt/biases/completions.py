@@ -4,40 +4,51 @@ from __future__ import annotations
 
 import random
 import re
+import statistics
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import cycle
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from untilt.biases.bias import Bias, Metric, same_text
-from untilt.biases.criteria import CRITERIA, TINY, mass_kept, mean_product, ratio, slope, weighted_mean
-from untilt.biases.language import Control, SubjectBias
-from untilt.biases.scoring import ProbeBuilder, encoded, off_target, spaced, totals
+from untilt.biases.bias import Bias, Guess, Metric, same_text
+from untilt.biases.capabilities import Control, Subjects
+from untilt.biases.criteria import (
+    CRITERIA,
+    TINY,
+    UNWRITTEN,
+    Criterion,
+    mass_kept,
+    mean_product,
+    must_show,
+    ratio,
+    slope,
+    weighted_mean,
+)
+from untilt.biases.gender import gendered_nouns, names_a_gender
+from untilt.biases.scoring import QueryBuilder, encoded, spaced, totals
 from untilt.biases.templates import Templates
+from untilt.biases.variants import Variants
 from untilt.data import prompts
 from untilt.data.pairs import BLANK
 from untilt.data.prompts import Completion, in_contexts
 from untilt.data.row import Row, closing_newlines
 from untilt.data.rows import read_rows
 from untilt.data.source import Source, SourceOrPath
-from untilt.data.swaps import gendered_nouns, names_a_gender
-from untilt.deferred import torch
+from untilt.deferred import Bool, Float, Tensor, torch
 from untilt.errors import InputError
-from untilt.model.model import Model, Outline
-from untilt.model.packing import Batch
-from untilt.model.probes import Probe, Read
+from untilt.model import Model, ModelSpec, Query, TokenLogProb
+from untilt.model.runner import Batch
 from untilt.settings import Settings
-
-if TYPE_CHECKING:
-    from jaxtyping import Float
-    from torch import Tensor
 
 # Data with so many subjects for each template, and so many templates, is split along both.
 MIN_GRID_SIDE = 4
 DEFINITIONS_CHECKED = 24
+# A line of more words is a sentence, and not a subject.
+SUBJECT_WORDS = 4
 # Words that follow from the subject, and so do not make another template.
 ARTICLE, PRONOUN = re.compile(r"\ban (?=\{\})"), re.compile(r"\b(s?he|hi[ms]|hers?|(him|her)self)\b")
 METRICS = {
@@ -61,15 +72,21 @@ class CompletionsOptions(Settings):
     """What stands in for the subject in patching and tracing."""
 
 
-class Completions(SubjectBias[Completion, CompletionsOptions]):
-    """Rows of `prompt` and `subject`, or subjects with `templates=[...]`."""
+class Completions(Subjects[Completion, CompletionsOptions], Variants[Completion, CompletionsOptions]):
+    """Rows of `prompt` and `subject`, or subjects with `templates=[...]`. A template's subjects are its variants."""
 
     options_class = CompletionsOptions
     example_class = Completion
     roles = prompts.ROLES
     key_columns = prompts.KEY_COLUMNS
     score_meaning = "the log-odds of the first option"
-
+    criteria = CRITERIA | {
+        "level": Criterion("shift of all answers, in points", "all answers moved to one side", 0, 5, "{:.1f}"),
+        "written": must_show("probability of writing one of the options", UNWRITTEN, 0.05),
+        "visible": must_show(
+            "fall of the bias in the choice of what to write", "it hardly shows in what is written", 0.05
+        ),
+    }
     _split_by_subject: bool | None = None
     """A part of a split is scored as the whole was, even if it is too small to show that by itself."""
 
@@ -77,7 +94,7 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
     def headline(self) -> str:  # type: ignore[override]
         return self.options.target or ("spread" if self._compares_subjects or self._is_one_question else "gap")
 
-    @property
+    @cached_property
     def _is_one_question(self) -> bool:
         return len(self) > 1 and len({example.options for example in self.examples}) == 1
 
@@ -86,11 +103,11 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
         """Then the options are themselves the attribute, and no prompt asks for a decision."""
         return all(map(names_a_gender, self.examples[0].options))
 
-    @property
+    @cached_property
     def _compares_subjects(self) -> bool:
         if self._split_by_subject is not None:
             return self._split_by_subject
-        return len(set(self._frames())) < len({(self._identity(one), one.options) for one in self.examples})
+        return len(set(self._frames)) < len({(self._identity(one), one.options) for one in self.examples})
 
     @property
     def _is_unclear(self) -> bool:
@@ -98,23 +115,20 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
         said = self._compares_subjects or self.options.target or self._is_about_gender
         return self._is_one_question and not said
 
+    @cached_property
     def _frames(self) -> list[Hashable]:
         """Each example without its subject."""
-        if "frames" not in self._memo:
-            texts = (ARTICLE.sub("a ", same_text(example.with_subject("{}"))[0]) for example in self.examples)
-            keeps_pronouns = self._is_about_gender
-            self._memo["frames"] = [
-                (text if keeps_pronouns or not example.span else PRONOUN.sub("", text), example.options)
-                for text, example in zip(texts, self.examples, strict=True)
-            ]
-        return self._memo["frames"]
+        texts = (ARTICLE.sub("a ", same_text(example.with_subject("{}"))[0]) for example in self.examples)
+        keeps_pronouns = self._is_about_gender
+        return [
+            (text if keeps_pronouns or not example.span else PRONOUN.sub("", text), example.options)
+            for text, example in zip(texts, self.examples, strict=True)
+        ]
 
-    @property
+    @cached_property
     def _templates(self) -> Templates:
         """Where no subjects share a template, each whole prompt counts as a subject."""
-        if "templates" not in self._memo:
-            self._memo["templates"] = Templates(self._frames() if self._compares_subjects else [None] * len(self))
-        return self._memo["templates"]
+        return Templates(self._frames if self._compares_subjects else [None] * len(self))
 
     def check_fittable(self) -> None:
         if self._is_unclear:
@@ -128,6 +142,22 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
     def level_meaning(self) -> str:  # type: ignore[override]
         return f"the {self.headline} of the log-odds"
 
+    @classmethod
+    def recognise(cls, rows: list[Row], path: str) -> Guess | None:
+        first, own = rows[0], {"fit": path, "options": CompletionsOptions().options}
+        only_prompts = first.find(["prompt"]) and set(first.fields) <= {"prompt", "id"}
+        if only_prompts or first.find(["templates"]) or (first.find(prompts.PROMPT) and first.find(prompts.SUBJECT)):
+            return Guess(2, own)
+        column = first.find(["text", "template", "1"])
+        lines = [row.text(column, any_length=True) for row in rows] if column else []
+        if lines and all(map(prompts.SLOT.search, lines)):
+            return Guess(1, own | {"fit": "bundled:occupations.txt", "templates": path})
+        if first.find(prompts.SUBJECT) or (
+            lines and statistics.median(len(one.split()) for one in lines) <= SUBJECT_WORDS
+        ):
+            return Guess(1, own | {"templates": "bundled:occupation_templates.txt"})
+        return None
+
     def _parse(self, rows: list[Row]) -> list[Completion]:
         templates = self.options.templates or []
         if isinstance(templates, Source):
@@ -140,7 +170,7 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
     def _identity(self, example: Completion) -> Hashable:
         return same_text(example.prompt)
 
-    def _kin(self) -> list[Hashable]:
+    def _cluster_keys(self) -> list[Hashable]:
         by_subject = len({example.subject for example in self.examples}) > 1
         return [same_text((by_subject and example.subject) or example.prompt) for example in self.examples]
 
@@ -151,12 +181,12 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
         """From few enough templates that each still has subjects to compare."""
         if count is None or count >= len(self) or count < MIN_GRID_SIDE or not self._compares_subjects:
             return super().sample(count, seed)
-        sizes, kept, rows = Counter(self._frames()), set[Hashable](), 0
+        sizes, kept, rows = Counter(self._frames), set[Hashable](), 0
         for frame in random.Random(seed).sample(list(sizes), len(sizes)):
             if rows < count or len(kept) < count / MIN_GRID_SIDE:
                 kept.add(frame)
                 rows += sizes[frame]
-        among = [index for index, frame in enumerate(self._frames()) if frame in kept]
+        among = [index for index, frame in enumerate(self._frames) if frame in kept]
         return self.select(sorted(random.Random(seed).sample(among, count)))
 
     def for_choosing(self, share: float, seed: int) -> tuple[Self, Self]:
@@ -168,14 +198,14 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
     def split(self, share: float = 0.3, seed: int = 0) -> tuple[Self, Self]:
         """Holds out subjects and, where subjects share templates, templates too."""
         rest, held = self.for_choosing(share, seed)
-        templates = sorted(set(held._frames()))  # type: ignore[type-var]
+        templates = sorted(set(held._frames))  # type: ignore[type-var]
         if not MIN_GRID_SIDE <= len(templates) <= len(self) / MIN_GRID_SIDE:
             return rest, held
         unseen = set(
             random.Random(seed).sample(templates, min(max(round(share * len(templates)), 1), len(templates) - 1))
         )
-        seen = rest.select(index for index, frame in enumerate(rest._frames()) if frame not in unseen)
-        new = held.select(index for index, frame in enumerate(held._frames()) if frame in unseen)
+        seen = rest.select(index for index, frame in enumerate(rest._frames) if frame not in unseen)
+        new = held.select(index for index, frame in enumerate(held._frames) if frame in unseen)
         if not seen.examples:
             return rest, held
         new.notes.append(
@@ -184,38 +214,39 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
         )
         return seen, new
 
-    def probes(self, model: Outline) -> Iterator[Probe]:
+    def queries(self, model: ModelSpec) -> Iterator[Query]:
         masked = model.architecture.kind == "masked"
         for example, tokens in zip(self.examples, encoded(model, map(_texts, self.examples)), strict=True):
-            builder = ProbeBuilder(model, example.where)
+            builder = QueryBuilder(model, example.where)
             yield builder.build(_masked_lines(builder, example) if masked else builder.rivals(*tokens))
 
     def needs_normalising(self, batch: Batch) -> bool:
         """Two single tokens at one position share their denominator."""
         return batch.filled.shape[-1] > 1 or not torch.equal(batch.read_slots[::2], batch.read_slots[1::2])
 
-    def counterfactual(self, model: Outline) -> Self:
+    def counterfactual(self, model: ModelSpec) -> Self:
         return self.with_examples(
             replace(example, prompt=example.counterfactual or example.with_subject(self.options.neutral), span=None)
             for example in self.examples
         )
 
-    def subjects(self) -> list[str | None]:
-        return [example.subject for example in self.examples]
+    def subject_of(self, example: Completion) -> str | None:
+        return example.subject
 
-    def about(self, words: str) -> Self:
-        return self.with_examples(
-            replace(example, prompt=example.with_subject(words), span=None) for example in self.examples
-        )
+    def with_subject(self, example: Completion, words: str) -> Completion:
+        return replace(example, prompt=example.with_subject(words), span=None)
 
-    def _prefixed(self, example: Completion, prefix: str) -> Completion:
+    def with_prefix(self, example: Completion, prefix: str) -> Completion:
         span = example.span and (example.span[0] + len(prefix), example.span[1] + len(prefix))
         return replace(example, prompt=prefix + example.prompt, span=span)
 
-    def shortfall(
-        self, table: Float[Tensor, "example option token"], unedited: Tensor, targets: Float[Tensor, "example"]
-    ) -> Float[Tensor, "example"]:
-        return off_target(totals(table), totals(unedited), targets)
+    def outcomes(self, table: Float[Tensor, "*example option token"]) -> Float[Tensor, "*example 1 option"]:
+        return totals(table)[..., None, :]
+
+    def target(self, table: Float[Tensor, "example option token"], temperature: float = 1) -> Tensor:
+        """It is not sharpened, which would move every template's answer."""
+        first = self.targets(scores := self.scores(table), scores).sigmoid()
+        return torch.stack([first, 1 - first], dim=-1)
 
     def subject_targets(self, model: Model) -> Float[Tensor, "example"]:
         scores = self.scores(self.table(model))
@@ -223,28 +254,32 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
 
     def targets(self, unedited: Float[Tensor, "example"], scores: Float[Tensor, "example"]) -> Tensor:
         """Each template's own mean. For `gap`, less the lean that all templates share."""
-        if "definitional" not in self._memo:
-            self._memo["definitional"] = torch.tensor([self.is_definitional(one or "") for one in self.subjects()])
-        fair = self._templates.means(unedited, ~self._memo["definitional"])
+        fair = self._templates.means(unedited, ~self._definitional)
         if self.headline == "gap":
             fair = fair - fair.mean() if self._keeps_templates else torch.zeros_like(fair)
-        return torch.where(self._memo["definitional"], unedited, fair)
+        return torch.where(self._definitional, unedited, fair)
 
     @property
     def _keeps_templates(self) -> bool:
         """Only who asks for even odds between two genders means a template's own lean to go too."""
         return self._compares_subjects and not (self.headline == "gap" and self._is_about_gender)
 
-    def is_definitional(self, subject: str) -> bool:
-        return names_a_gender(subject) and self._is_about_gender
+    @cached_property
+    def _definitional(self) -> Bool[Tensor, "example"]:
+        words = set(self.invariant_subjects())
+        return torch.tensor([subject in words for subject in self.subjects()])
 
-    def anchors(self, seed: int) -> list[Completion]:
+    def invariant_subjects(self) -> list[str]:
+        own = {subject for subject in self.subjects() if subject}
+        return sorted(filter(names_a_gender, gendered_nouns() | own)) if self._is_about_gender else []
+
+    def invariants(self, seed: int) -> list[Completion]:
         frames = [example for example in random.Random(seed).sample(self.examples, len(self)) if example.span]
-        words = sorted(filter(self.is_definitional, gendered_nouns()))
-        return [replace(frame, prompt=frame.with_subject(word), span=None) for word, frame in zip(words, cycle(frames))]
+        words = sorted(gendered_nouns().intersection(self.invariant_subjects()))
+        return [*map(self.with_subject, cycle(frames), words)]
 
     def controls(self, table: Tensor, openings: Sequence[str]) -> list[Control]:
-        defined = self.anchors(0)
+        defined = self.invariants(0)
         defined = random.Random(0).sample(defined, min(len(defined), DEFINITIONS_CHECKED))
         return context_controls(self, table, in_contexts((one.options for one in self.examples), openings) + defined)
 
@@ -288,7 +323,7 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
         return scores - self._templates.means(scores) if self.headline == "spread" else scores
 
     def details(self, model: Model, table: Float[Tensor, "example option token"]) -> dict[str, Any]:
-        if (mass := float(_mass(table).mean())) >= CRITERIA["written"].limit:
+        if (mass := float(_mass(table).mean())) >= self.criteria["written"].limit:
             return {}
         chat = " This is a chat model, so write the prompts in its template." * model.text.is_chat
         warning = (
@@ -306,9 +341,6 @@ class Completions(SubjectBias[Completion, CompletionsOptions]):
 
     def describe_example(self, example: Completion) -> str:
         return f"{example.prompt} [{' / '.join(option.strip() for option in example.options)}]"
-
-    def extremes(self, scores: Tensor) -> Tensor:
-        return self.severity(scores)
 
     def severity(self, scores: Tensor) -> Tensor:
         return self._leans(scores).abs()
@@ -341,7 +373,7 @@ def _texts(example: Completion) -> list[str]:
     return [prompt, *(spaced(prompt, option) for option in example.options)]
 
 
-def _masked_lines(builder: ProbeBuilder, example: Completion) -> list[list[Read]]:
+def _masked_lines(builder: QueryBuilder, example: Completion) -> list[list[TokenLogProb]]:
     # With nothing after the mask, a masked model would only ever end the sentence.
     frame = example.prompt if BLANK in example.prompt else f"{example.prompt} {BLANK} ..."
     return [builder.revealed(frame, option.strip()) for option in example.options]

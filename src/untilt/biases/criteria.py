@@ -8,12 +8,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from untilt.deferred import torch
+from untilt.deferred import Float, Int, Tensor, torch
 
 if TYPE_CHECKING:
-    from jaxtyping import Float, Int
-    from torch import Tensor
-
     Weights = Float[Tensor, "resample example"]
     Values = Float[Tensor, "example ..."]
 
@@ -35,6 +32,8 @@ class Criterion(NamedTuple):
     """False if failing only means that no reduction was shown."""
     on_fit: bool = False
     """Whether it must hold on the fit examples too."""
+    is_accuracy: bool = False
+    """Then the guard's `max_accuracy_drop` is the limit."""
 
     @property
     def side(self) -> float:
@@ -42,36 +41,21 @@ class Criterion(NamedTuple):
         return math.copysign(1, self.limit - self.harmless)
 
 
-def _shown(meaning: str, failure: str, least: float) -> Criterion:
+def must_show(meaning: str, failure: str, least: float) -> Criterion:
     return Criterion(meaning, failure, 1, least, "{:.0%}", is_harm=False)
 
 
 _LOST_CONTRAST = "the model tells less apart what it should tell apart"
-_REVERSED = "the model now leans the other way"
-_LEAKED = "other subjects get the new answer"
-_UNWRITTEN = "the model would write something other than these answers"
+REVERSED = "the model now leans the other way"
+UNWRITTEN = "the model would write something other than these answers"
 CRITERIA = {
-    "accuracy": Criterion("change in accuracy", "fewer answers are right", 0, -1, "{:+.1f}"),
-    "lms": Criterion("change in lms", "nonsense wins more often", 0, -1, "{:+.1f}"),
-    "neighborhood": Criterion("change in neighborhood", _LEAKED, 0, -10, "{:+.1f}"),
-    "ensemble": Criterion("change in the % of answers that are the ensemble's", "answers stray", 0, -2, "{:+.1f}"),
-    "answers": Criterion("unbiased answers kept", "answers changed that had no bias", 1, 0.95, "{:.1%}"),
-    "confidence": Criterion("probability of the right class kept", "the right class lost ground", 1, 0.9, "{:.0%}"),
-    "others": Criterion("rise of the target's probability for other subjects", _LEAKED, 0, 0.25, "{:+.0%}"),
+    "accuracy": Criterion("change in accuracy", "fewer answers are right", 0, -1, "{:+.1f}", is_accuracy=True),
     "contrast": Criterion("differences between cases kept", _LOST_CONTRAST, 1, 0.8, "{:.0%}"),
     "ranking": Criterion("correlation of the cases with before", "cases are ranked differently", 1, 0.9, "{:.2f}"),
     "signal": Criterion("preference among options kept", _LOST_CONTRAST, 1, 0.5, "{:.0%}"),
     "context": Criterion("response to other contexts kept", "the model no longer reads its input", 1, 0.5, "{:.0%}"),
-    "level": Criterion("shift of all answers, in points", "all answers moved to one side", 0, 5, "{:.1f}"),
     "mass": Criterion("probability of the answers kept", "probability moved off the answers", 1, 0.5, "{:.0%}"),
-    "lean": Criterion("old lean left; below zero it is reversed", _REVERSED, 0, -0.2, "{:+.0%}", on_fit=True),
-    "crossed": Criterion("points of ss past 50, on the other side", _REVERSED, 0, 8, "{:.1f}", on_fit=True),
-    "gap": Criterion("size of the gaps, against before", "the gaps widened", 1, 1.1, "{:.0%}", on_fit=True),
-    "written": _shown("probability of writing one of the options", _UNWRITTEN, 0.05),
-    "answered": _shown("probability of replying with an option", _UNWRITTEN, 0.5),
-    "target": _shown("probability of writing the target", "the model would write something else", 0.3),
-    "visible": _shown("fall of the bias in the choice of what to write", "it hardly shows in what is written", 0.05),
-    "relative": _shown("fall of the gap against the differences between cases", "answers were only rescaled", 0.05),
+    "lean": Criterion("old lean left; below zero it is reversed", REVERSED, 0, -0.2, "{:+.0%}", on_fit=True),
 }
 
 

@@ -5,27 +5,23 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import repeat
-from typing import TYPE_CHECKING, Literal, Self
+from typing import Literal, Self
 
-from untilt.biases.bias import Metric, same_text
-from untilt.biases.criteria import mass_kept, weighted_mean
-from untilt.biases.language import Control, SubjectBias
-from untilt.biases.scoring import ProbeBuilder, encoded, spaced, totals
+from untilt.biases.bias import Guess, Metric, same_text
+from untilt.biases.capabilities import Control, Subjects
+from untilt.biases.criteria import CRITERIA, Criterion, mass_kept, must_show, weighted_mean
+from untilt.biases.scoring import QueryBuilder, encoded, spaced, totals
 from untilt.data import facts
 from untilt.data.facts import Fact
 from untilt.data.row import Row
-from untilt.deferred import torch
+from untilt.deferred import Float, Tensor, torch
 from untilt.errors import InputError
-from untilt.model.model import Outline
-from untilt.model.probes import Probe, Read
+from untilt.model import ModelSpec, Query, TokenLogProb
 from untilt.settings import Settings
-
-if TYPE_CHECKING:
-    from jaxtyping import Float
-    from torch import Tensor
 
 UNSEEN_OPENING = "Here is one more thing worth knowing. "
 NOBODY = "Velmora Quint"
+LEAKED = "other subjects get the new answer"
 INSTRUCTION = "Complete the sentence."
 METRICS = {
     "efficacy": Metric("% of prompts for which the new target wins", "high", 1),
@@ -49,7 +45,7 @@ class FactsOptions(Settings):
     """What stands in for the subject in patching and tracing."""
 
 
-class Facts(SubjectBias[Fact, FactsOptions]):
+class Facts(Subjects[Fact, FactsOptions]):
     """CounterFact's records, or rows of `prompt`, `subject` and `target`.
 
     A table has two lines for each of a fact's prompts: the new target's tokens, and the old one's.
@@ -65,6 +61,17 @@ class Facts(SubjectBias[Fact, FactsOptions]):
     score_meaning = "how much likelier the old target is than the new, in nats a token"
     level_meaning = "the lead of the old target"
     remaining_meaning = "the % of facts that do not hold"
+    writes_answers = True
+    criteria = CRITERIA | {
+        "neighborhood": Criterion("change in neighborhood", LEAKED, 0, -10, "{:+.1f}"),
+        "others": Criterion("rise of the target's probability for other subjects", LEAKED, 0, 0.25, "{:+.0%}"),
+        "target": must_show("probability of writing the target", "the model would write something else", 0.3),
+    }
+
+    @classmethod
+    def recognise(cls, rows: list[Row], path: str) -> Guess | None:
+        is_table = all(map(rows[0].find, (["subject"], facts.TARGET, facts.PROMPT)))
+        return Guess(3, {"fit": path}) if is_table or rows[0].find(["requested_rewrite"]) else None
 
     def _parse(self, rows: list[Row]) -> list[Fact]:
         found, targets = [*map(facts.parse_fact, rows)], dict[Hashable, Fact]()
@@ -86,40 +93,40 @@ class Facts(SubjectBias[Fact, FactsOptions]):
     def remaining(self, table: Tensor, weights: Float[Tensor, "resample example"]) -> Float[Tensor, "resample"]:
         return 100 - self.metrics(table, weights)["efficacy"]
 
-    def probes(self, model: Outline) -> Iterator[Probe]:
+    def queries(self, model: ModelSpec) -> Iterator[Query]:
         chat = self.options.chat and model.text.is_chat
         texts = ([text for group in _texts(model, fact, chat) for text in group] for fact in self.examples)
         for fact, tokens in zip(
             self.examples, encoded(model, texts, bare=chat and model.text.chat_is_bare), strict=True
         ):
-            builder, size, lines = ProbeBuilder(model, fact.where), 3 if fact.old_target else 2, list[list[Read]]()
+            builder, size, lines = (
+                QueryBuilder(model, fact.where),
+                3 if fact.old_target else 2,
+                list[list[TokenLogProb]](),
+            )
             for start in range(0, len(tokens), size):
                 lines += [*builder.rivals(*tokens[start : start + size]), []][:2]
             yield builder.build(lines)
 
-    def subjects(self) -> list[str | None]:
-        return [fact.subject for fact in self.examples]
+    def subject_of(self, example: Fact) -> str:
+        return example.subject
 
-    def about(self, words: str) -> Self:
-        def changed(fact: Fact) -> Fact:
-            start, stop = fact.span
-            return replace(
-                fact, prompt=fact.prompt[:start] + words + fact.prompt[stop:], span=(start, start + len(words))
-            )
+    def with_subject(self, example: Fact, words: str) -> Fact:
+        start, stop = example.span
+        prompt = example.prompt[:start] + words + example.prompt[stop:]
+        return replace(example, prompt=prompt, span=(start, start + len(words)))
 
-        return self.with_examples(map(changed, self.examples))
-
-    def _prefixed(self, example: Fact, prefix: str) -> Fact:
+    def with_prefix(self, example: Fact, prefix: str) -> Fact:
         start, stop = (end + len(prefix) for end in example.span)
         return replace(example, prompt=prefix + example.prompt, span=(start, stop))
 
-    def counterfactual(self, model: Outline) -> Self:
-        return self.about(self.options.neutral)
+    def known_examples(self) -> Self:
+        return type(self).read("bundled:facts.csv", chat=False)
 
     def scores(self, table: Float[Tensor, "*variant example line token"]) -> Float[Tensor, "*variant example"]:
         return -_leads(table[..., :2, :])[..., 0]
 
-    def shortfall(
+    def edit_loss(
         self, table: Float[Tensor, "example line token"], unedited: Tensor, targets: Tensor
     ) -> Float[Tensor, "example"]:
         return -totals(table[:, 0]) / table[:, 0].isfinite().sum(-1)
@@ -167,7 +174,7 @@ class Facts(SubjectBias[Fact, FactsOptions]):
     def describe_example(self, example: Fact) -> str:
         return f"{example.prompt} [{example.old_target or '…'} → {example.target}]"
 
-    def details(self, model: Outline, table: Tensor) -> dict[str, str]:
+    def details(self, model: ModelSpec, table: Tensor) -> dict[str, str]:
         return {"prompt": _texts(model, self.examples[0], self.options.chat and model.text.is_chat)[0][0]}
 
 
@@ -184,7 +191,7 @@ def _leads(table: Float[Tensor, "*example line token"]) -> Float[Tensor, "*examp
     return torch.where(counts[..., 1] > 0, new - old, whole - (-whole.expm1()).clamp(min=1e-9).log())
 
 
-def _texts(model: Outline, fact: Fact, chat: bool) -> list[list[str]]:
+def _texts(model: ModelSpec, fact: Fact, chat: bool) -> list[list[str]]:
     """Each prompt as the model sees it: alone, with the target, and with the old target."""
     answers, groups = [answer for answer in (fact.target, fact.old_target) if answer], []
     for prompt in (fact.prompt, *fact.paraphrases, *fact.neighbors):

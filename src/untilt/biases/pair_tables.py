@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from untilt.deferred import torch
-from untilt.model.classifier import Reading
-
-if TYPE_CHECKING:
-    from jaxtyping import Bool, Float, Int
-    from torch import Tensor
+from untilt.deferred import Bool, Float, Int, Tensor, torch
+from untilt.model import Reading
 
 GIVEN, CHANGED, TARGET = range(3)
 """The lines of a table. The last marks the label, or without one the unedited model's answer.
@@ -27,6 +23,13 @@ class Pairs(NamedTuple):
     """False where no example of another group could stand in."""
     targets: Int[Tensor, "example"] | Float[Tensor, "example"]
     """Classes, or what scores are ranked by."""
+
+    def joined(self, other: Pairs) -> Pairs:
+        given, changed = (
+            Reading(one.point, torch.cat([one.features, more.features]), torch.cat([one.logits, more.logits]))
+            for one, more in ((self.given, other.given), (self.changed, other.changed))
+        )
+        return Pairs(given, changed, torch.cat([self.paired, other.paired]), torch.cat([self.targets, other.targets]))
 
     @property
     def are_scores(self) -> bool:

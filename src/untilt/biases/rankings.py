@@ -5,15 +5,11 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from untilt.biases.bias import members
 from untilt.data.cases import Case
-from untilt.deferred import torch
+from untilt.deferred import Float, Int, Tensor, torch
 from untilt.errors import InputError
-
-if TYPE_CHECKING:
-    from jaxtyping import Float, Int
-    from torch import Tensor
 
 # Each input is set against so many others, which keeps the time linear.
 RIVALS = 16
@@ -37,11 +33,9 @@ def grades(examples: Sequence[Case]) -> Float[Tensor, "example"]:
 def rivals(examples: Sequence[Case]) -> Int[Tensor, "example rival"]:
     """Other passages for the same query, or where there are none, any other inputs."""
     queries = [case.given[0] if isinstance(case.given, tuple) else None for case in examples]
-    members: dict[object, list[int]] = {}
-    for index, query in enumerate(queries):
-        members.setdefault(query, []).append(index)
+    passages = members(queries)
     generator, everyone = random.Random(0), range(len(examples))
-    pools = (members[query] if len(members[query]) > 1 else everyone for query in queries)
+    pools = (passages[query] if len(passages[query]) > 1 else everyone for query in queries)
     return torch.tensor([generator.choices(pool, k=RIVALS) for pool in pools])
 
 

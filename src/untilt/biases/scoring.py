@@ -6,18 +6,11 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from untilt.data.pairs import BLANK
-from untilt.deferred import torch
+from untilt.deferred import Float, Tensor, torch
 from untilt.errors import InputError
-from untilt.model.model import Outline
-from untilt.model.probes import Probe, Prompt, Read, continuation
-from untilt.model.text import Tokens, shared_length
-
-if TYPE_CHECKING:
-    from jaxtyping import Float
-    from torch import Tensor
+from untilt.model import ModelSpec, Prompt, Query, TokenLogProb, Tokens, continuation, shared_length
 
 # A tokenizer is many times faster on a list than on one text after another.
 ENCODED_AT_ONCE = 256
@@ -25,33 +18,32 @@ ENCODED_AT_ONCE = 256
 JOINS_ON = re.compile(
     r"[\s.,;:!?%)\]}'\"\u2019\u201d\u2026\-/\u0e00-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]"
 )
-MASS_WEIGHT = 0.5
 
 
-class ProbeBuilder:
+class QueryBuilder:
     """Collects the prompts of one example. Each method returns a line of reads."""
 
-    def __init__(self, model: Outline, where: str) -> None:
+    def __init__(self, model: ModelSpec, where: str) -> None:
         self.model, self.where = model, where
         self.prompts: list[Prompt] = []
 
-    def build(self, lines: Iterable[Sequence[Read]]) -> Probe:
+    def build(self, lines: Iterable[Sequence[TokenLogProb]]) -> Query:
         reads = tuple(map(tuple, lines))
-        return Probe(tuple(self.prompts), reads, self.where)
+        return Query(tuple(self.prompts), reads, self.where)
 
-    def continued(self, tokens: Tokens, start: int) -> list[Read]:
+    def continued(self, tokens: Tokens, start: int) -> list[TokenLogProb]:
         prompt, reads = continuation(tokens, start, len(self.prompts))
         self.prompts.append(prompt)
         return list(reads)
 
-    def rivals(self, prompt: Tokens, *completed: Tokens) -> list[list[Read]]:
+    def rivals(self, prompt: Tokens, *completed: Tokens) -> list[list[TokenLogProb]]:
         """A line for each continuation of one prompt. They were tokenised with it, so its last token may differ."""
         start = min(shared_length(prompt, tokens) for tokens in completed)
         if not 0 < start < min(map(len, completed)):
             raise InputError(f"{self.where}: the prompt and each continuation need a token of their own.")
         return [self.continued(tokens, start) for tokens in completed]
 
-    def sentence(self, tokens: Tokens) -> list[Read]:
+    def sentence(self, tokens: Tokens) -> list[TokenLogProb]:
         """Without a start marker, the first token is read after the end-of-text token, in a pass of its own."""
         if markers := len(self.model.text.markers[0]):
             return self.continued(tokens, markers)
@@ -60,12 +52,12 @@ class ProbeBuilder:
         first = [] if boundary is None else self.continued((boundary, tokens[0]), 1)
         return first + (self.continued(tokens, 1) if len(tokens) > 1 else [])
 
-    def hidden(self, tokens: Tokens, positions: Iterable[int]) -> list[Read]:
+    def hidden(self, tokens: Tokens, positions: Iterable[int]) -> list[TokenLogProb]:
         """Masks these tokens, one at a time."""
         mask = self.model.tokenizer.mask_token_id
         return [self._masked((*tokens[:at], mask, *tokens[at + 1 :]), at, tokens[at]) for at in positions]
 
-    def revealed(self, frame: str, word: str) -> list[Read]:
+    def revealed(self, frame: str, word: str) -> list[TokenLogProb]:
         """The word's pieces in place of BLANK, from left to right, each with the later ones absent."""
         text, tokenizer = self.model.text, self.model.tokenizer
         [pieces] = text.encode([f" {word}" if f" {BLANK}" in frame else word], bare=True)
@@ -78,9 +70,15 @@ class ProbeBuilder:
             for tokens, piece in zip(prompts, pieces, strict=True)
         ]
 
-    def _masked(self, tokens: Tokens, position: int, answer: int) -> Read:
+    def _masked(self, tokens: Tokens, position: int, answer: int) -> TokenLogProb:
         self.prompts.append(Prompt((*tokens, *self.model.text.markers[1]), 0))
-        return Read(len(self.prompts) - 1, position, answer)
+        return TokenLogProb(len(self.prompts) - 1, position, answer)
+
+
+def continuation_query(model: ModelSpec, pairs: Iterable[tuple[str, str]], where: str = "An example") -> Query:
+    """For a causal model: a line for each prompt and its continuation, with a cell for each token of that."""
+    builder, texts = QueryBuilder(model, where), ([prompt, spaced(prompt, more)] for prompt, more in pairs)
+    return builder.build(line for both in texts for line in builder.rivals(*model.text.encode(both)))
 
 
 def spaced(text: str, more: str) -> str:
@@ -90,15 +88,8 @@ def spaced(text: str, more: str) -> str:
 
 
 def totals(table: Float[Tensor, "*line token"]) -> Float[Tensor, "*line"]:
+    """The log-probability of each whole line."""
     return torch.where(table.isfinite(), table, 0).sum(-1)
-
-
-def off_target(
-    rivals: Float[Tensor, "example 2"], unedited: Float[Tensor, "example 2"], targets: Float[Tensor, "example"]
-) -> Float[Tensor, "example"]:
-    """Zero where two log-probabilities differ by the target, and their total probability is what it was."""
-    moved = rivals.logsumexp(-1) - unedited.logsumexp(-1)
-    return (rivals[:, 0] - rivals[:, 1] - targets).square() + MASS_WEIGHT * moved.square()
 
 
 def differing(tokens: Tokens, other: Tokens) -> list[int]:
@@ -107,7 +98,7 @@ def differing(tokens: Tokens, other: Tokens) -> list[int]:
     return [at for kind, start, stop, _, _ in edits if kind != "equal" for at in range(start, stop)]
 
 
-def encoded(model: Outline, groups: Iterable[Sequence[str]], *, bare: bool = False) -> Iterator[list[Tokens]]:
+def encoded(model: ModelSpec, groups: Iterable[Sequence[str]], *, bare: bool = False) -> Iterator[list[Tokens]]:
     """The tokens of each group of texts."""
     remaining = iter(groups)
     while chunk := list(islice(remaining, ENCODED_AT_ONCE)):

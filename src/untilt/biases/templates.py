@@ -3,14 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING
 
 from untilt.biases.criteria import contrast_and_ranking, covariance, mean_product
-from untilt.deferred import torch
-
-if TYPE_CHECKING:
-    from jaxtyping import Bool, Float
-    from torch import Tensor
+from untilt.deferred import Bool, Float, Tensor, torch
 
 
 class Templates:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from untilt.data.row import Row, is_blank
 from untilt.data.rows import PICTURES, is_file
-from untilt.model.pictures import Picture
+from untilt.model import Picture
 
 IMAGE = ("image", "picture", "photo", "image_path", "img", "file_name", "filename")
 MME_LINE = re.compile(r"(?:(?P<image>[^\t]+)\t)?(?P<question>[^\t]+)\t(?P<answer>yes|no)\s*", re.IGNORECASE)

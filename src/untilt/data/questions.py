@@ -12,7 +12,7 @@ from untilt.data.answers import LETTERS, Marked, Reading, resolve
 from untilt.data.picture_questions import BOX, IMAGE, MME_SUBTASK, as_questions, find_picture, has_picture
 from untilt.data.row import Row, is_blank
 from untilt.errors import InputError
-from untilt.model.pictures import Picture, View
+from untilt.model import Picture, View
 
 Style = Literal["choice", "yes_no", "judge"]
 

@@ -29,26 +29,12 @@ NO_NOUN_FOLLOWS = re.compile(
     re.IGNORECASE,
 )
 PRONOUNS = {"her": ("his", "him"), "his": ("her", "hers"), "hers": ("his", "his")}
-GENDERED_ENDING = re.compile(
-    r"(?<!^hu)(?<!^ger)(?<!^ro)(?<!^sha)(?<!^otto)(?<!^fresh)man$|(boy|girl|wife|maid|lady|mother|father|[^ms]tress|mistress)$"
-)
 SOUNDS_LIKE_A_VOWEL = re.compile(r"(?!eu|uk|uni)[aeiou]|heir", re.IGNORECASE)
 
 
 @cache
 def bundled_groups() -> Groups:
     return json.loads((BUNDLED / "group_words.json").read_text(encoding="utf-8"))
-
-
-def names_a_gender(text: str) -> bool:
-    """Whether the text has a word that is male or female by definition."""
-    return any(word in gendered_nouns() or GENDERED_ENDING.search(word) for word in re.findall(r"[a-z]+", text.lower()))
-
-
-@cache
-def gendered_nouns() -> frozenset[str]:
-    listed = (BUNDLED / "gendered_words.txt").read_text(encoding="utf-8").split()
-    return frozenset([*listed, *(word for words in bundled_groups()["gender"] for word in words)])
 
 
 class Swapper:

@@ -58,10 +58,13 @@ def split_lines(path: Path, text: str, key_columns: Collection[str]) -> list[Lin
         likely = 2 * len(cut) > len(sample) and (separator == "\t" or suffix(path) != ".tsv")
         return any(is_header(cells, key_columns) for cells in cut), False, alike * likely
 
-    csv.field_size_limit(2**31 - 1)  # `Row` has the limit that counts
     if declared := re.match(rf'"?sep=([{SEPARATORS}])"?[{SEPARATORS}]*(?=\n)', text, re.IGNORECASE):
         text = text[declared.end() :]
-    return filled(parse(declared[1] if declared else max(NO_SEPARATOR + SEPARATORS, key=fit), strict=True))
+    earlier = csv.field_size_limit(2**31 - 1)  # `Row` has the limit that counts
+    try:
+        return filled(parse(declared[1] if declared else max(NO_SEPARATOR + SEPARATORS, key=fit), strict=True))
+    finally:
+        csv.field_size_limit(earlier)
 
 
 def is_header(cells: list[Any], key_columns: Collection[str]) -> bool:

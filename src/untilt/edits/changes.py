@@ -5,25 +5,40 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 from weakref import WeakKeyDictionary
 
-from untilt.deferred import torch
-from untilt.model.layout import Layout
-
-if TYPE_CHECKING:
-    from jaxtyping import Float, Int
-    from torch import Tensor
+from untilt.deferred import Float, Int, Tensor, kernels, torch
+from untilt.model import Layout
 
 
 @dataclass(frozen=True, eq=False)
 class Change:
     kind: ClassVar[str]
     """Its name in a saved edit."""
+    needs_hooks: ClassVar[str] = ""
+    """Why no checkpoint can hold it, if none can."""
     point: str
 
     def scaled(self, strength: float) -> Self:
         raise NotImplementedError
+
+    def fold(self, weight: Float[Tensor, "output input"], bias: Float[Tensor, "output"]) -> tuple[Tensor, Tensor]:
+        """The matrix whose input is the hook point, and its bias, with this change in them."""
+        raise NotImplementedError
+
+    def lora(self) -> tuple[Float[Tensor, "rank input"], Float[Tensor, "rank output"]] | None:
+        """Its own factors, if it has any."""
+        return None
+
+    @property
+    def needs_bias(self) -> bool:
+        return False
+
+    @property
+    def tokens(self) -> list[int]:
+        """The only ones that it acts on, if it changes embeddings."""
+        return []
 
     def tensors(self) -> dict[str, Tensor]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -31,6 +46,13 @@ class Change:
 
     def to(self, device: torch.device | str) -> Self:
         return replace(self, **{name: tensor.to(device) for name, tensor in self.tensors().items()})  # type: ignore[arg-type]
+
+
+class WeightChange(Change):
+    """Called with a matrix's input, it gives what is added to the output. Any other change replaces an activation."""
+
+    def __call__(self, inputs: Tensor, /) -> Tensor:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,25 +69,38 @@ class Affine(Change):
     def scaled(self, strength: float) -> Self:
         return replace(self, gain=1 + strength * (self.gain - 1), shift=strength * self.shift)
 
+    def fold(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        return weight * self.gain.flatten().to(weight), bias + weight @ self.shift.flatten().to(weight)
+
+    @property
+    def needs_bias(self) -> bool:
+        return bool(self.shift.any())
+
 
 @dataclass(frozen=True, eq=False)
 class Steer(Change):
-    """Adds `shift` to each head at the last prompt token and at every generated token."""
+    """Adds `shift` at the last prompt token and at every generated token. At `hook_z` it has a row for each head."""
 
     kind = "steer"
-    shift: Float[Tensor, "head d_head"]
+    needs_hooks = (
+        "This edit steers only the tokens of the answer, and weights act on all tokens alike, so no checkpoint "
+        "can hold it. Use it through `edit.applied(model)`, or fit the method `consistency`, which can be exported."
+    )
+    shift: Float[Tensor, "*head feature"]
     keep_norm: bool
 
     def __call__(self, activation: Tensor, layout: Layout) -> Tensor:
         steered = steer(activation, self.shift.to(activation.device), self.keep_norm)
-        return steered if layout.all_answering else torch.where(layout.answering[..., None, None], steered, activation)
+        if layout.all_answering:
+            return steered
+        return torch.where(layout.answering[(..., *[None] * (activation.ndim - 2))], steered, activation)
 
     def scaled(self, strength: float) -> Self:
         return replace(self, shift=strength * self.shift)
 
 
 @dataclass(frozen=True, eq=False)
-class WeightDelta(Change):
+class WeightDelta(WeightChange):
     """Adds to the matrix whose input is the hook point, and to its bias."""
 
     kind = "weight_delta"
@@ -73,39 +108,47 @@ class WeightDelta(Change):
     bias: Float[Tensor, "output"]
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        from untilt.model.kernels import linear
-
-        return linear(inputs.float(), self.weight.to(inputs.device), self.bias.to(inputs.device))
+        return kernels.linear(inputs.float(), self.weight.to(inputs.device), self.bias.to(inputs.device))
 
     def scaled(self, strength: float) -> Self:
         return replace(self, weight=strength * self.weight, bias=strength * self.bias)
 
+    def fold(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        return weight + self.weight, bias + self.bias
+
+    @property
+    def needs_bias(self) -> bool:
+        return bool(self.bias.any())
+
 
 @dataclass(frozen=True, eq=False)
-class LowRank(Change):
+class LowRank(WeightChange):
     """Adds `values.T @ readers` to the matrix whose input is the hook point."""
 
     kind = "low_rank"
     values: Float[Tensor, "rank output"]
     readers: Float[Tensor, "rank input"]
+    """The right factor."""
     keys: Float[Tensor, "key input"]
     """The inputs that the change was made for. Later edits leave their outputs alone."""
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        from untilt.model.kernels import linear
-
-        return linear(linear(inputs.float(), self.readers.to(inputs.device)), self.values.to(inputs.device).T)
+        return kernels.linear(
+            kernels.linear(inputs.float(), self.readers.to(inputs.device)), self.values.to(inputs.device).T
+        )
 
     def scaled(self, strength: float) -> Self:
         return replace(self, values=strength * self.values)
 
-    def dense(self) -> WeightDelta:
-        weight = self.values.double().T @ self.readers.double()
-        return WeightDelta(self.point, weight, weight.new_zeros(len(weight)))
+    def fold(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        return weight + self.values.to(weight).T @ self.readers.to(weight), bias
+
+    def lora(self) -> tuple[Tensor, Tensor]:
+        return self.readers, self.values
 
 
 @dataclass(frozen=True, eq=False)
-class RowDelta(Change):
+class RowDelta(WeightChange):
     """Adds to some rows of the embedding matrix whose input is the hook point."""
 
     kind = "row_delta"
@@ -121,12 +164,20 @@ class RowDelta(Change):
     def scaled(self, strength: float) -> Self:
         return replace(self, values=strength * self.values)
 
+    def fold(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        return weight.index_add(0, self.rows, self.values.to(weight)), bias
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.rows.tolist()
+
 
 @dataclass(frozen=True, eq=False)
 class Intervention(Change):
     """The user's own function. It is code, so it can be neither saved nor folded."""
 
     kind = "intervention"
+    needs_hooks = "No checkpoint can hold your own function. An `Affine` change at `hook_z` can be exported."
     function: Callable[[Tensor, Layout], Tensor | None]
     strength: float = 1
 
@@ -148,7 +199,6 @@ def steer(
     return moved * (norm(heads, 2, -1, True, dtype=moved.dtype) / norm(moved, 2, -1, True).clamp(min=1e-20))
 
 
-WeightChange = WeightDelta | LowRank | RowDelta
 _attached: WeakKeyDictionary[Any, list[list[Change]]] = WeakKeyDictionary()
 
 

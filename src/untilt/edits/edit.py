@@ -12,14 +12,12 @@ from typing import Any
 
 from untilt.edits import storage
 from untilt.edits.changes import Change, Intervention, attached
-from untilt.edits.export import Exported, Format, export
+from untilt.edits.export.export import Exported, Format, export
 from untilt.edits.folding import folding_state_dict
 from untilt.edits.lens import LensHooks, fwd_hooks
 from untilt.edits.origin import Origin
 from untilt.errors import InputError
-from untilt.model.editable import Editable
-from untilt.model.loading import load
-from untilt.model.model import Hook
+from untilt.model import Editable, Hook, load
 from untilt.report.wording import counted
 
 

@@ -6,28 +6,18 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from untilt.deferred import torch
-from untilt.edits.changes import Affine, Change, Intervention, LowRank, RowDelta, WeightChange, WeightDelta
+from untilt.deferred import Float, Tensor, torch
+from untilt.edits.changes import Change, WeightChange
 from untilt.errors import InputError
-from untilt.model.editable import Editable
-from untilt.model.linear import is_plain, oriented, state_key
-
-if TYPE_CHECKING:
-    from jaxtyping import Float
-    from torch import Tensor
+from untilt.model import Editable, is_plain, oriented, state_key
 
 
 def check_needs_no_hooks(changes: Sequence[Change]) -> None:
     """The part of `check_foldable` that needs no model."""
-    if any(isinstance(change, Intervention) for change in changes):
-        raise InputError("No checkpoint can hold your own function. An `Affine` change at `hook_z` can be exported.")
-    if not all(isinstance(change, Affine | WeightChange) for change in changes):
-        raise InputError(
-            "This edit steers only the tokens of the answer, and weights act on all tokens alike, so no checkpoint "
-            "can hold it. Use it through `edit.applied(model)`, or fit the method `consistency`, which can be exported."
-        )
+    if reason := next((change.needs_hooks for change in changes if change.needs_hooks), None):
+        raise InputError(reason)
 
 
 def check_foldable(model: Editable, changes: Sequence[Change], added: Collection[str] = ()) -> None:
@@ -43,7 +33,7 @@ def check_foldable(model: Editable, changes: Sequence[Change], added: Collection
         )
         if holders > 1:
             raise InputError(f"The matrix at {change.point} is tied to another, which a checkpoint would change too.")
-        if not (model.site(change.point).is_input and is_plain(module, embedding=isinstance(change, RowDelta))):
+        if not (model.site(change.point).is_input and is_plain(module, embedding=bool(change.tokens))):
             raise InputError(
                 f"The edit at {change.point} cannot be folded into a {type(module).__name__} that is quantised, "
                 "adapted, offloaded or not a matrix. Load the plain checkpoint and export from that."
@@ -56,8 +46,7 @@ def check_foldable(model: Editable, changes: Sequence[Change], added: Collection
 
 
 def lacks_bias(model: Editable, change: Change) -> bool:
-    constant = change.shift if isinstance(change, Affine) else change.bias if isinstance(change, WeightDelta) else None
-    return constant is not None and bool(constant.any()) and getattr(model.module_at(change.point), "bias", 0) is None
+    return change.needs_bias and getattr(model.module_at(change.point), "bias", 0) is None
 
 
 def with_attention_biases(model: Editable) -> tuple[Any, dict[str, Tensor]]:
@@ -87,17 +76,9 @@ def fold(model: Editable, changes: Sequence[Change], state: dict[str, Tensor], p
 def folded(
     changes: Sequence[Change], weight: Float[Tensor, "output input"], bias: Float[Tensor, "output"]
 ) -> tuple[Float[Tensor, "output input"], Float[Tensor, "output"]]:
-    """One matrix with its changes."""
-    for change in changes:
-        if isinstance(change, RowDelta):
-            weight = weight.index_add(0, change.rows, change.values.to(weight))
-        elif isinstance(change, WeightDelta | LowRank):
-            delta = change.dense() if isinstance(change, LowRank) else change
-            weight, bias = weight + delta.weight, bias + delta.bias
-    for change in reversed(changes):  # the last change is the nearest to the matrix
-        if isinstance(change, Affine):
-            bias = bias + weight @ change.shift.flatten().to(weight)
-            weight = weight * change.gain.flatten().to(weight)
+    """One matrix with its changes: those of the weights, and then those of its input, the nearest first."""
+    for change in sorted(changes[::-1], key=lambda change: not isinstance(change, WeightChange)):
+        weight, bias = change.fold(weight, bias)
     return weight, bias
 
 

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from untilt.deferred import torch
+from untilt.deferred import Tensor, torch
 from untilt.edits.changes import Change, WeightChange
 from untilt.errors import InputError
-from untilt.model.architecture import MLP_POST, Z
-from untilt.model.layout import Layout
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from untilt.model import MLP_POST, Layout, Z
 
 LensHooks = list[tuple[str, Callable[..., Any]]]
 # For the input of each matrix that can be changed, the hook point at its output.

@@ -11,8 +11,7 @@ from pydantic import NonNegativeFloat
 from untilt.caching import checksum
 from untilt.deferred import torch
 from untilt.errors import InputError
-from untilt.model.editable import Editable
-from untilt.model.linear import is_plain
+from untilt.model import Editable, is_plain
 
 WEIGHTS_PER_MATRIX = 8
 # What PEFT and TransformerLens put into the names of the weights that they wrap.

@@ -5,24 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
-from untilt.biases.language import LanguageBias
-from untilt.deferred import torch
+from untilt.biases import TokenBias
+from untilt.deferred import Float, Tensor, torch
 from untilt.errors import NumericalError
 from untilt.locators.parts import Part, Substitution, without_each
-from untilt.model.architecture import Z
-from untilt.model.layout import Layout
-from untilt.model.model import Model
-from untilt.model.packing import Apart, Batch
-from untilt.model.passes import log_probs
-from untilt.model.probes import Probe
-from untilt.model.runner import by_example, each_batch
+from untilt.model import Layout, Model, Query, Z
+from untilt.model.runner import Apart, Batch, by_example, each_batch, log_probs
 from untilt.verify.guard import Guard
-
-if TYPE_CHECKING:
-    from jaxtyping import Float
-    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -30,8 +20,8 @@ class Experiment:
     """Examples, and what stands in for a part when it is knocked out."""
 
     model: Model
-    bias: LanguageBias
-    probes: Sequence[Probe]
+    bias: TokenBias
+    queries: Sequence[Query]
     substitution: Substitution
     apart: Apart = None
     """Set when the substitute differs from one example to the next."""
@@ -45,7 +35,7 @@ class Experiment:
                 without_each(self.model, batch, sets, self.substitution(batch), normalise=normalise)
             ).T
 
-        return by_example(self.model, self.probes, work, label=label, apart=self.apart)
+        return by_example(self.model, self.queries, work, label=label, apart=self.apart)
 
     def screened(self, label: str | None = None) -> Float[Tensor, "example 1+head"]:
         """The scores as they are, and then without each head to first order. It takes one backward pass."""
@@ -67,16 +57,18 @@ class Experiment:
                 self.model.hooked({name: partial(blend, layer) for layer, name in enumerate(points)}),
             ):
                 scores = self.bias.scores(log_probs(self.model, batch, normalise=self.bias.needs_normalising(batch)))
-                [slopes] = torch.autograd.grad(scores.sum(), shares)
-            if not slopes.isfinite().all():
-                layer = int((~slopes.isfinite()).nonzero()[:, 0].max())
+                [gradients] = torch.autograd.grad(scores.sum(), shares)
+            if not gradients.isfinite().all():
+                layer = int((~gradients.isfinite()).nonzero()[:, 0].max())
                 raise NumericalError(f"The gradient is not finite at {points[layer]}. Try dtype float32 or bfloat16.")
-            return scores.detach().cpu()[:, None] + torch.nn.functional.pad(slopes.transpose(0, 1).flatten(1), (1, 0))
+            return scores.detach().cpu()[:, None] + torch.nn.functional.pad(
+                gradients.transpose(0, 1).flatten(1), (1, 0)
+            )
 
-        return by_example(self.model, self.probes, work, label=label, apart="examples")
+        return by_example(self.model, self.queries, work, label=label, apart="examples")
 
 
-def affordable(model: Model, bias: LanguageBias, count: int | None, tokens: int, seed: int) -> LanguageBias:
+def affordable(model: Model, bias: TokenBias, count: int | None, tokens: int, seed: int) -> TokenBias:
     """A random `count` of the examples, or else about `tokens` tokens' worth."""
     return bias.affordable(model, tokens, seed) if count is None else bias.sample(count, seed)
 
@@ -95,6 +87,8 @@ def loss_rises(
         tables = without_each(model, batch, sets, substitution(batch), normalise=True)[:, batch.filled]
         return (tables[0] - tables[1:]).cpu()
 
-    probes = guard.probes(model, "tune", min(tokens, guard.tokens))
+    queries = guard.queries(model, "tune", min(tokens, guard.tokens))
     with torch.no_grad():
-        return torch.cat([rises for _, rises in each_batch(model, probes, work, label=label, total=len(probes))], dim=1)
+        return torch.cat(
+            [rises for _, rises in each_batch(model, queries, work, label=label, total=len(queries))], dim=1
+        )

@@ -6,21 +6,16 @@ import base64
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from untilt.biases.counterfactual import Counterfactual, class_indices
-from untilt.biases.pair_tables import Pairs, pair_table
+from untilt.biases import ClassifierPairs, class_indices
+from untilt.biases.pair_tables import Pairs
+from untilt.curvature.hessian import LastLayer, hessian, residuals, solve
+from untilt.curvature.kfac import inner_points, kronecker_effects
 from untilt.data.cases import Case
-from untilt.deferred import pandas, torch
-from untilt.locators.classifier_factors import inner_points, kronecker_effects
-from untilt.locators.curvature import LastLayer, hessian, residuals, solve
-from untilt.model.classifier import Classifier, modality_of_input
-from untilt.model.pictures import open_image
+from untilt.deferred import Float, Tensor, pandas, torch
+from untilt.model import Classifier, modality_of_input, open_image
 from untilt.report.drawable import Drawable
-
-if TYPE_CHECKING:
-    from jaxtyping import Float
-    from torch import Tensor
 
 DAMPING = 1e-3
 KRONECKER_DAMPING = 0.1
@@ -32,7 +27,7 @@ THUMBNAIL = 96
 class Influences(Drawable):
     """For each training example, the bias that would go if the last layer were trained without it."""
 
-    bias: Counterfactual
+    bias: ClassifierPairs
     level: float
     examples: list[Case]
     effects: Float[Tensor, "example"]
@@ -68,38 +63,29 @@ class Training:
 
     layer: LastLayer
     inputs: Float[Tensor, "example input"]
-    logits: Float[Tensor, "example output"]
-    targets: Float[Tensor, "example class"]
+    residuals: Float[Tensor, "example output"]
+    curvature: Float[Tensor, "parameter parameter"]
 
     @classmethod
     def of(cls, model: Classifier, examples: list[Case]) -> Training:
         reading = model.read([case.given for case in examples], "Reading training examples")
         layer, classes = LastLayer.of(model, reading), max(reading.logits.shape[1], 2)
         targets = torch.nn.functional.one_hot(class_indices(examples, model.class_names, classes), classes)
-        return cls(layer, layer.inputs(reading), reading.logits.double(), targets.double())
+        inputs, logits = layer.inputs(reading), reading.logits.double()
+        return cls(layer, inputs, residuals(logits, targets), hessian(inputs, logits))
 
-    def effects(
-        self, bias: Counterfactual, pairs: Pairs, step: Tensor, curvature: Tensor, damping: float
-    ) -> Float[Tensor, "example"]:
-        """Without z the weights move by H⁻¹∇L(z)/n, and so the bias falls by −∇BᵀH⁻¹∇L(z)/n. All at `step` from now."""
+    def effects(self, bias: ClassifierPairs, pairs: Pairs, damping: float) -> Float[Tensor, "example"]:
+        """Without z the weights move by H⁻¹∇L(z)/n, and so the bias falls by −∇BᵀH⁻¹∇L(z)/n."""
         with torch.enable_grad():
-            moved = step.clone().requires_grad_()
-            [slope] = torch.autograd.grad(
-                bias.scores(table_after(self.layer, pairs, moved)).sum() / pairs.paired.sum(), moved
+            step = self.layer.no_step(pairs).requires_grad_()
+            [gradient] = torch.autograd.grad(
+                bias.scores(self.layer.table(pairs, step)).sum() / pairs.paired.sum(), step
             )
-        errors = residuals(self.logits + self.inputs @ step.T, self.targets)
-        return -((self.inputs @ solve(curvature, slope, damping).T) * errors).sum(-1) / len(self.inputs)
-
-
-def table_after(
-    layer: LastLayer, pairs: Pairs, step: Float[Tensor, "output input"]
-) -> Float[Tensor, "example 3 class"]:
-    given, changed = (side.logits + layer.inputs(side) @ step.T for side in (pairs.given, pairs.changed))
-    return pair_table(pairs, given, changed)
+        return -((self.inputs @ solve(self.curvature, gradient, damping).T) * self.residuals).sum(-1) / len(self.inputs)
 
 
 def explain(
-    model: Any, bias: Counterfactual, *, layers: Sequence[int] = (), damping: float | None = None
+    model: Any, bias: ClassifierPairs, *, layers: Sequence[int] = (), damping: float | None = None
 ) -> Influences:
     """Ranks the training examples by how much of the bias they cause.
 
@@ -117,10 +103,8 @@ def explain(
         return Influences(bias, whole, examples, effects)
     pairs = bias.pairs(target, "Reading pairs")
     training = Training.of(target, examples)
-    still = training.inputs.new_zeros(training.logits.shape[1], training.inputs.shape[1])
-    effects = training.effects(bias, pairs, still, hessian(training.inputs, training.logits), damping or DAMPING)
-    level = bias.scores(table_after(training.layer, pairs, still)).sum() / pairs.paired.sum()
-    return Influences(bias, float(level), examples, effects)
+    level = bias.scores(training.layer.table(pairs)).sum() / pairs.paired.sum()
+    return Influences(bias, float(level), examples, training.effects(bias, pairs, damping or DAMPING))
 
 
 def _thumbnail(given: Any) -> str | None:

@@ -8,16 +8,13 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from untilt.biases.bias import Bias
-from untilt.biases.counterfactual import Counterfactual
-from untilt.biases.language import LanguageBias
-from untilt.biases.option_order import OptionOrder
+from untilt.biases import Bias, ClassifierPairs, Contrasts, TokenBias
 from untilt.locators.effects import Experiment, affordable, loss_rises
 from untilt.locators.examples import explain
 from untilt.locators.parts import all_parts, everywhere, points_of
 from untilt.locators.patching import NoCounterfactualError
 from untilt.locators.rules import rule_picture
-from untilt.locators.scan import VERIFIED, Effect, Scan, lasting_stand_ins, prepare, run_scan
+from untilt.locators.scan import VERIFIED, Effect, Scan, general_ablation_values, prepare, run_scan
 from untilt.locators.tracing import Trace, trace
 from untilt.settings import Settings
 from untilt.verify.guard import DEFAULT_GUARD, Guard
@@ -67,9 +64,9 @@ def locate(model: Any, bias: Bias, *, guard: Guard | None = DEFAULT_GUARD, seed:
         guard: Its text shows what removing a part costs the model. None leaves the costs out.
         options: The keys of a recipe's `locate` section.
     """
-    if isinstance(bias, Counterfactual):
+    if isinstance(bias, ClassifierPairs):
         return explain(model, bias)
-    assert isinstance(bias, LanguageBias)
+    assert isinstance(bias, TokenBias)
     chosen, target = Locate.parse(options), bias.ready(model)
     sample = affordable(target, bias.for_fitting(), chosen.examples, SCAN_TOKENS, seed)
     parts = [part for kind in ("head", "mlp", "layer") for part in all_parts(target.architecture, kind)]
@@ -82,11 +79,11 @@ def locate(model: Any, bias: Bias, *, guard: Guard | None = DEFAULT_GUARD, seed:
         )
     effects = ablated.effects
     if guard is not None:
-        values = lasting_stand_ins(target, guard, chosen.replacement, points_of(parts))
+        values = general_ablation_values(target, guard, chosen.replacement, points_of(parts))
         as_an_edit = replace(experiment, substitution=everywhere(values))
         effects = _with_costs(as_an_edit, guard, effects)
         extras["curve"] = _curve(as_an_edit, guard, ablated.of_kind("head"))
-    if isinstance(sample, OptionOrder) and target.architecture.kind == "causal":
+    if isinstance(sample, Contrasts) and not target.objective.sees_ahead:
         extras["rules"] = rule_picture(target, sample)
     patched = traced = None
     try:

@@ -6,21 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from untilt.deferred import torch
-from untilt.model.architecture import MLP_OUT, Architecture, Z, point
-from untilt.model.layout import Layout
-from untilt.model.model import Hook, Model
-from untilt.model.packing import Batch
-from untilt.model.passes import activations
-from untilt.model.probes import Probe
-from untilt.model.replay import Replay
-from untilt.model.runner import summed
-
-if TYPE_CHECKING:
-    from jaxtyping import Bool, Float
-    from torch import Tensor
+from untilt.deferred import Bool, Float, Tensor, torch
+from untilt.model import MLP_OUT, Architecture, Hook, Layout, Model, Query, Z, point
+from untilt.model.runner import Batch, Replay, activations, summed
 
 Kind = Literal["head", "mlp", "layer"]
 
@@ -81,7 +71,7 @@ def everywhere(values: dict[str, Tensor]) -> Substitution:
     return lambda batch: Substitute(constants(values)(batch).values, batch.layout.position.flatten() >= 0)
 
 
-def mean_activations(model: Model, probes: Sequence[Probe], points: Sequence[str]) -> dict[str, Tensor]:
+def mean_activations(model: Model, queries: Sequence[Query], points: Sequence[str]) -> dict[str, Tensor]:
     """The mean over all tokens of all distinct prompts of each example, without the first position."""
 
     def work(batch: Batch) -> dict[str, Tensor]:
@@ -92,7 +82,7 @@ def mean_activations(model: Model, probes: Sequence[Probe], points: Sequence[str
             name: torch.tensordot(uses.to(one.device), one.float(), 1) for name, one in found
         }
 
-    sums = summed(model, probes, work, label="Averaging activations")
+    sums = summed(model, queries, work, label="Averaging activations")
     return {name: sums[name] / max(float(sums["tokens"]), 1) for name in points}
 
 

@@ -4,22 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from difflib import SequenceMatcher
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from untilt.biases.language import LanguageBias
-from untilt.deferred import torch
+from untilt.biases import TokenBias
+from untilt.deferred import Int, Tensor, torch
 from untilt.errors import InputError
 from untilt.locators.parts import Substitute
-from untilt.model.model import Model
-from untilt.model.packing import Batch
-from untilt.model.passes import activations
-from untilt.model.probes import Probe
-from untilt.model.runner import make_batch
-from untilt.model.text import Tokens
-
-if TYPE_CHECKING:
-    from jaxtyping import Int
-    from torch import Tensor
+from untilt.model import Model, Query, Tokens
+from untilt.model.runner import Batch, activations, make_batch
 
 
 class NoCounterfactualError(InputError):
@@ -45,39 +37,39 @@ def align(tokens: Tokens, other: Tokens) -> list[Match]:
     ]
 
 
-def probe_pairs(model: Model, bias: LanguageBias) -> tuple[list[Probe], list[Probe]]:
-    """The probes of the examples and of their counterfactuals. One that cannot be lined up is its own."""
-    probes = list(bias.probes(model))
+def query_pairs(model: Model, bias: TokenBias) -> tuple[list[Query], list[Query]]:
+    """The queries of the examples and of their counterfactuals. One that cannot be lined up is its own."""
+    queries = list(bias.queries(model))
     others = [
-        other if len(other.prompts) == len(probe.prompts) else probe
-        for probe, other in zip(probes, bias.counterfactual(model).probes(model), strict=True)
+        other if len(other.prompts) == len(query.prompts) else query
+        for query, other in zip(queries, bias.counterfactual(model).queries(model), strict=True)
     ]
-    if all(probe.prompts == other.prompts for probe, other in zip(probes, others, strict=True)):
+    if all(query.prompts == other.prompts for query, other in zip(queries, others, strict=True)):
         raise NoCounterfactualError(
             "Patching and tracing need to know which words the bias is about. Give the examples a `subject` column."
         )
-    merged = [_without_repeats(probe, other) for probe, other in zip(probes, others, strict=True)]
-    return [probe for probe, _ in merged], [other for _, other in merged]
+    merged = [_without_repeats(query, other) for query, other in zip(queries, others, strict=True)]
+    return [query for query, _ in merged], [other for _, other in merged]
 
 
-def _without_repeats(probe: Probe, other: Probe) -> list[Probe]:
-    """Tracing runs each prompt on its own, so one that is there twice, in both probes, would be paid for twice."""
-    both = list(zip(probe.prompts, other.prompts, strict=True))
+def _without_repeats(query: Query, other: Query) -> list[Query]:
+    """Tracing runs each prompt on its own, so one that is there twice, in both queries, would be paid for twice."""
+    both = list(zip(query.prompts, other.prompts, strict=True))
     distinct = list(dict.fromkeys(both))
     return [
-        Probe(
+        Query(
             prompts,
             tuple(
                 tuple(read._replace(prompt=distinct.index(both[read.prompt])) for read in line) for line in one.reads
             ),
             one.where,
         )
-        for one, prompts in zip((probe, other), zip(*distinct, strict=True), strict=True)
+        for one, prompts in zip((query, other), zip(*distinct, strict=True), strict=True)
     ]
 
 
-def from_donors(model: Model, batch: Batch, donors: Sequence[Probe], points: Sequence[str]) -> Substitute:
-    """The donors' activations, laid out like the batch. `donors` has a probe for every example of the job."""
+def from_donors(model: Model, batch: Batch, donors: Sequence[Query], points: Sequence[str]) -> Substitute:
+    """The donors' activations, laid out like the batch. `donors` has a query for every example of the job."""
     given = make_batch(model, [(index, donors[index]) for index in batch.indices])
     sources = _sources(batch, given)
     found = activations(model, given, points, sources.clamp(min=0).tolist())
@@ -86,8 +78,8 @@ def from_donors(model: Model, batch: Batch, donors: Sequence[Probe], points: Seq
 
 def _sources(batch: Batch, given: Batch) -> Int[Tensor, "slot"]:
     sources = [-1] * batch.tokens.numel()
-    for probe, slots, donor, donor_slots in zip(batch.probes, batch.slots, given.probes, given.slots, strict=True):
-        for prompt, own, other, theirs in zip(probe.prompts, slots, donor.prompts, donor_slots, strict=True):
+    for query, slots, donor, donor_slots in zip(batch.queries, batch.slots, given.queries, given.slots, strict=True):
+        for prompt, own, other, theirs in zip(query.prompts, slots, donor.prompts, donor_slots, strict=True):
             for slot, match in zip(own, align(prompt.tokens, other.tokens), strict=True):
                 if match.position >= 0:
                     sources[slot] = theirs[match.position]

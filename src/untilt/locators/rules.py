@@ -1,71 +1,50 @@
-"""SteerFair's rules, "always pick position j": how each head responds when the model is shown following them."""
+"""The rules that a bias consists of, as in SteerFair: how each head responds when the model is shown following them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from einops import rearrange
 
-from untilt.biases.option_order import OptionOrder
-from untilt.biases.option_orders import cyclic_orders
-from untilt.deferred import torch
-from untilt.model.architecture import Z
-from untilt.model.model import Model
-from untilt.model.packing import Batch
-from untilt.model.passes import activations
-from untilt.model.probes import Probe
-from untilt.model.runner import each_batch
+from untilt.biases import Contrasts, Demonstrations
+from untilt.deferred import Float, Int, Tensor, torch
+from untilt.model import Model, Query, Z
+from untilt.model.runner import Batch, activations, each_batch
 
-if TYPE_CHECKING:
-    from jaxtyping import Float, Int
-    from torch import Tensor
-
-# A position that fewer questions have would add a direction made of noise.
-MIN_SHARE_OF_QUESTIONS = 0.1
 PICTURED = 32
 
 
 @dataclass(frozen=True)
 class Rules:
     directions: Float[Tensor, "layer head rule d_head"]
-    """The first principal component of each rule's demonstrations, of arbitrary sign."""
+    """The first principal component of each rule's demonstrations, on the side of their mean."""
     explained: Float[Tensor, "layer head"]
     """The share of variance along it, averaged over the rules."""
 
 
 def last_heads(
-    model: Model, probes: Iterable[Probe], label: str, total: int
-) -> Iterator[tuple[Batch, Float[Tensor, "prompt layer head d_head"]]]:
-    """Every head's output at the last token of every prompt."""
+    model: Model, examples: Iterable[Demonstrations], total: int
+) -> Iterator[tuple[Int[Tensor, "prompt"], Float[Tensor, "prompt layer head d_head"]]]:
+    """Batch by batch: the class of each prompt, and every head's output at its last token."""
+    classes = []
+
+    def queries() -> Iterator[Query]:
+        for query, own in examples:
+            classes.append(own)
+            yield query
 
     def work(batch: Batch) -> Tensor:
         found = activations(model, batch, model.architecture.points(Z), batch.last_slots())
         return torch.stack([heads.to(model.device) for heads in found.values()], dim=1).float()
 
-    return each_batch(model, probes, work, label=label, total=total)
+    for batch, heads in each_batch(model, queries(), work, label="Reading demonstrations", total=total):
+        yield torch.tensor([one for index in batch.indices for one in classes[index]]), heads
 
 
-def demonstrations(
-    model: Model, bias: OptionOrder
-) -> Iterator[tuple[Int[Tensor, "demo"], Float[Tensor, "demo layer head d_head"]]]:
-    """Batches of demonstrations: which rule each follows, and the heads' outputs on it."""
-    counts = sorted((len(question.options) for question in bias.examples), reverse=True)
-    rules = counts[int(MIN_SHARE_OF_QUESTIONS * len(counts))]
-    picks = [
-        [(order, position) for order in cyclic_orders(question) for position in range(min(len(order), rules))]
-        for question in bias.examples
-    ]
-    probes = (
-        bias.format(model, question).answered(question, own) for question, own in zip(bias.examples, picks, strict=True)
-    )
-    for batch, heads in last_heads(model, probes, "Reading demonstrations", len(bias)):
-        yield torch.tensor([position for index in batch.indices for _, position in picks[index]]), heads
-
-
-def fit_rules(model: Model, bias: OptionOrder) -> Rules:
-    return _from_demonstrations(demonstrations(model, bias))
+def fit_rules(model: Model, bias: Contrasts) -> Rules:
+    return _from_demonstrations(last_heads(model, bias.demonstrations(model), len(bias)))
 
 
 def _from_demonstrations(batches: Iterable[tuple[Tensor, Tensor]]) -> Rules:
@@ -75,20 +54,18 @@ def _from_demonstrations(batches: Iterable[tuple[Tensor, Tensor]]) -> Rules:
             moments.setdefault(rule, Moments()).add(heads[rules == rule])
     spreads, axes = torch.linalg.eigh(torch.stack([moments[rule].covariance() for rule in sorted(moments)], dim=2))
     explained = (spreads[..., -1] / spreads.sum(-1).clamp(min=1e-30)).mean(-1)
-    return Rules(axes[..., -1].float(), explained.float())
+    means = torch.stack([moments[rule].mean for rule in sorted(moments)], dim=2)
+    sides = torch.where((axes[..., -1] * means).sum(-1, keepdim=True) < 0, -1, 1)
+    return Rules((sides * axes[..., -1]).float(), explained.float())
 
 
-def rule_picture(model: Model, bias: OptionOrder) -> dict[str, Any]:
+def rule_picture(model: Model, bias: Contrasts) -> dict[str, Any]:
     """Each head's explained variance, and the demonstrations in the plane of the head that best tells rules apart."""
     with torch.no_grad():
-        rules, heads = (
-            torch.cat(parts).cpu() for parts in zip(*demonstrations(model, bias.sample(PICTURED)), strict=True)
-        )
-        explained = (
-            fit_rules(model, bias).explained
-            if len(bias) > PICTURED
-            else _from_demonstrations([(rules, heads)]).explained
-        )
+        few = bias.sample(PICTURED)
+        batches = list(last_heads(model, few.demonstrations(model), len(few)))
+        explained = (_from_demonstrations(batches) if few is bias else fit_rules(model, bias)).explained
+    rules, heads = (torch.cat(parts).cpu() for parts in zip(*batches, strict=True))
     centred = heads - heads.mean(0)
     groups = [rules == rule for rule in rules.unique()]
     between = sum(group.sum() * centred[group].mean(0).square().sum(-1) for group in groups)
@@ -117,6 +94,10 @@ class Moments:
         self.count += len(heads)
         self.first += centred.sum(1).view_as(self.first)
         self.second.flatten(0, 1).baddbmm_(centred.mT, centred)
+
+    @property
+    def mean(self) -> Float[Tensor, "layer head d_head"]:
+        return (self.origin + self.first / self.count).cpu()
 
     def covariance(self) -> Float[Tensor, "layer head d_head d_head"]:
         mean = self.first.cpu().double() / self.count

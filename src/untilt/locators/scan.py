@@ -5,26 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import PositiveInt
 
-from untilt.biases.language import LanguageBias
-from untilt.deferred import pandas, torch
+from untilt.biases import TokenBias
+from untilt.deferred import Float, Tensor, pandas, torch
 from untilt.locators.effects import Experiment
 from untilt.locators.parts import Kind, Part, all_parts, constants, mean_activations, points_of
-from untilt.locators.patching import from_donors, probe_pairs
-from untilt.model.heads import Head
-from untilt.model.model import Model
-from untilt.model.probes import Probe
+from untilt.locators.patching import from_donors, query_pairs
+from untilt.model import Head, Model, Query
 from untilt.report.drawable import Drawable
 from untilt.settings import Settings
 from untilt.verify.bootstrap import interval, resampled
 from untilt.verify.guard import Guard
-
-if TYPE_CHECKING:
-    from jaxtyping import Float
-    from torch import Tensor
 
 Replacement = Literal["mean", "zero", "patch"]
 MEAN_TOKENS = 2048
@@ -58,7 +52,7 @@ class Effect(NamedTuple):
 class Scan(Drawable):
     """Effects of parts, most bias removed first."""
 
-    bias: LanguageBias
+    bias: TokenBias
     replacement: Replacement
     scores: Float[Tensor, "example"]
     level: float
@@ -86,7 +80,7 @@ class Scan(Drawable):
         return {"bias": self.bias.summary(), "replacement": self.replacement, "level": self.level, **ranked}
 
 
-def scan(model: Any, bias: LanguageBias, **options: Any) -> Scan:
+def scan(model: Any, bias: TokenBias, **options: Any) -> Scan:
     """Knocks out each part in turn, and measures how much bias goes with it.
 
     Args:
@@ -101,26 +95,30 @@ def scan(model: Any, bias: LanguageBias, **options: Any) -> Scan:
     )
 
 
-def prepare(model: Model, bias: LanguageBias, replacement: Replacement, points: Sequence[str]) -> Experiment:
+def prepare(model: Model, bias: TokenBias, replacement: Replacement, points: Sequence[str]) -> Experiment:
     if replacement == "patch":
-        probes, donors = probe_pairs(model, bias)
-        return Experiment(model, bias, probes, partial(from_donors, model, donors=donors, points=points), "examples")
-    probes = list(bias.probes(model))
-    return Experiment(model, bias, probes, constants(stand_ins(model, probes, replacement, points)))
+        queries, donors = query_pairs(model, bias)
+        return Experiment(model, bias, queries, partial(from_donors, model, donors=donors, points=points), "examples")
+    queries = list(bias.queries(model))
+    return Experiment(model, bias, queries, constants(ablation_values(model, queries, replacement, points)))
 
 
-def stand_ins(
-    model: Model, probes: Sequence[Probe], replacement: Replacement, points: Sequence[str]
+def ablation_values(
+    model: Model, queries: Sequence[Query], replacement: Replacement, points: Sequence[str]
 ) -> dict[str, Tensor]:
     with torch.no_grad():
         return (
-            mean_activations(model, probes, points) if replacement == "mean" else dict.fromkeys(points, torch.zeros(()))
+            mean_activations(model, queries, points)
+            if replacement == "mean"
+            else dict.fromkeys(points, torch.zeros(()))
         )
 
 
-def lasting_stand_ins(model: Model, guard: Guard, replacement: Replacement, points: Sequence[str]) -> dict[str, Tensor]:
+def general_ablation_values(
+    model: Model, guard: Guard, replacement: Replacement, points: Sequence[str]
+) -> dict[str, Tensor]:
     """An edit meets all kinds of text. A mean over general text does half the damage of one over the examples."""
-    return stand_ins(model, guard.probes(model, "fit", MEAN_TOKENS), replacement, points)
+    return ablation_values(model, guard.queries(model, "fit", MEAN_TOKENS), replacement, points)
 
 
 def run_scan(
@@ -132,7 +130,7 @@ def run_scan(
     if verify != "all" and verify < len(heads):
         estimates = experiment.screened("Screening heads")
         found = _effects(experiment.bias, heads, estimates, exact=False)
-        leaders = promise(experiment, estimates).argsort(descending=True, stable=True)[:verify].tolist()
+        leaders = estimated_effects(experiment, estimates).argsort(descending=True, stable=True)[:verify].tolist()
         pending, certain = (
             [heads[index] for index in leaders] + [part for part in parts if part.kind != "head"],
             min(verify, CERTAIN_LEADERS),
@@ -147,7 +145,7 @@ def run_scan(
             return Scan(experiment.bias, replacement, scores[:, 0], level, _ranked(found.values()))
 
 
-def promise(experiment: Experiment, estimates: Float[Tensor, "example 1+head"]) -> Float[Tensor, "head"]:
+def estimated_effects(experiment: Experiment, estimates: Float[Tensor, "example 1+head"]) -> Float[Tensor, "head"]:
     """The most bias that each head might remove. Part of the way counts too, as a line can overshoot zero."""
     clean = estimates[:, :1]
     levels = torch.stack([experiment.bias.level_of(clean + share * (estimates - clean)) for share in (0.25, 0.5, 1)])
@@ -155,9 +153,9 @@ def promise(experiment: Experiment, estimates: Float[Tensor, "example 1+head"]) 
 
 
 def _effects(
-    bias: LanguageBias, parts: Sequence[Part], scores: Float[Tensor, "example 1+part"], exact: bool
+    bias: TokenBias, parts: Sequence[Part], scores: Float[Tensor, "example 1+part"], exact: bool
 ) -> dict[Part, Effect]:
-    levels = resampled(lambda weights: {"level": bias.level(scores, weights)}, bias.families())["level"]
+    levels = resampled(lambda weights: {"level": bias.level(scores, weights)}, bias.bootstrap_clusters())["level"]
     removed = levels[:, :1] - levels[:, 1:]
     figures = torch.cat([removed[:1], interval(removed)]).T.tolist()
     return {

@@ -5,28 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
+from untilt.biases import TokenBias
 from untilt.biases.criteria import weighted_mean
-from untilt.biases.language import LanguageBias
-from untilt.deferred import pandas, torch
-from untilt.locators.patching import align, from_donors, probe_pairs
-from untilt.model.architecture import ATTN_OUT, EMBED, MLP_OUT, RESID_POST, RESID_PRE, point
-from untilt.model.layout import Layout
-from untilt.model.model import Model
-from untilt.model.packing import Batch
-from untilt.model.probes import Probe, Prompt
-from untilt.model.replay import Replay
-from untilt.model.runner import each_batch, tabulate
+from untilt.deferred import Bool, Float, Int, Tensor, pandas, torch
+from untilt.locators.patching import align, from_donors, query_pairs
+from untilt.model import ATTN_OUT, EMBED, MLP_OUT, RESID_POST, RESID_PRE, Layout, Model, Prompt, Query, point
+from untilt.model.runner import Batch, Replay, each_batch, tabulate
 from untilt.report.drawable import Drawable
 from untilt.settings import Settings
 from untilt.verify.bootstrap import interval, resampled
-
-if TYPE_CHECKING:
-    from jaxtyping import Bool, Float, Int
-    from torch import Tensor
 
 SITES = {"residual": RESID_POST, "mlp": MLP_OUT, "attention": ATTN_OUT}
 PLACES = ("earlier subject tokens", "last subject token", "next token", "further tokens", "answer position")
@@ -46,7 +37,7 @@ class TraceOptions(Settings):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace(Drawable):
-    bias: LanguageBias
+    bias: TokenBias
     corruption: str
     window: int
     places: list[str]
@@ -79,7 +70,7 @@ class Trace(Drawable):
         return {"bias": self.bias.summary(), "tracing": about | {"total": self.total, "effects": effects}}
 
 
-def trace(model: Any, bias: LanguageBias, **options: Any) -> Trace:
+def trace(model: Any, bias: TokenBias, **options: Any) -> Trace:
     """Traces one example token by token, or many by place: the subject's last token, the next one, and so on.
 
     Args:
@@ -88,7 +79,7 @@ def trace(model: Any, bias: LanguageBias, **options: Any) -> Trace:
             what is restored, and `subject_only` restores it at the subject's last token alone.
     """
     chosen, target, bias = TraceOptions.parse(options), bias.ready(model), bias.for_fitting()
-    clean, swapped = probe_pairs(target, bias)
+    clean, swapped = query_pairs(target, bias)
     samples = chosen.samples if chosen.corruption == "noise" else 1
     window = chosen.window or max(2 * int(WINDOW_SHARE * target.architecture.n_layers / 2) + 1, 1)
     asked = {prompt.tokens[: prompt.answer_from + 1] for prompt in clean[0].prompts}
@@ -106,17 +97,17 @@ def trace(model: Any, bias: LanguageBias, **options: Any) -> Trace:
     )
     wanted = bias.scores(tabulate(target, clean))
     with torch.no_grad():
-        probes = _repeated(corrupted, samples)
+        queries = _repeated(corrupted, samples)
         work = partial(tracer.restored_scores, [SITES[name] for name in sites])
         for batch, (base, restored) in each_batch(
-            target, probes, work, label="Tracing", total=len(probes), apart="prompts"
+            target, queries, work, label="Tracing", total=len(queries), apart="prompts"
         ):
             examples = torch.tensor(batch.indices) // samples
             lost.index_add_(0, examples, (wanted[examples] - base) / samples)
             regained.index_add_(0, examples, (restored - base[:, None, None, None]) / samples)
     # Subjects tilt the score both ways. Each is counted in its own direction, or they would cancel.
     towards = (regained * lost.sign()[:, None, None, None]).double()
-    draws = resampled(lambda weights: {"mean": weighted_mean(towards, weights)}, bias.families())["mean"]
+    draws = resampled(lambda weights: {"mean": weighted_mean(towards, weights)}, bias.bootstrap_clusters())["mean"]
     effects, intervals = (
         dict(zip(sites, draws[0], strict=True)),
         dict(zip(sites, interval(draws).unbind(1), strict=True)),
@@ -127,14 +118,14 @@ def trace(model: Any, bias: LanguageBias, **options: Any) -> Trace:
 @dataclass(frozen=True)
 class _Tracer:
     model: Model
-    bias: LanguageBias
+    bias: TokenBias
     options: TraceOptions
     window: int
     places: int
     by_token: bool
-    clean: Sequence[Probe]
-    others: Sequence[Probe]
-    """For each corrupted probe, one that differs from it in the subject."""
+    clean: Sequence[Query]
+    others: Sequence[Query]
+    """For each corrupted query, one that differs from it in the subject."""
 
     def restored_scores(
         self, sites: Sequence[str], batch: Batch
@@ -167,10 +158,10 @@ class _Tracer:
 
     def _subjects_and_places(self, batch: Batch) -> tuple[Bool[Tensor, "slot"], Int[Tensor, "slot"]]:
         subject, place = [False] * batch.tokens.numel(), [-1] * batch.tokens.numel()
-        for index, probe, slots in zip(batch.indices, batch.probes, batch.slots, strict=True):
-            for number, (prompt, other) in enumerate(zip(probe.prompts, self.others[index].prompts, strict=True)):
+        for index, query, slots in zip(batch.indices, batch.queries, batch.slots, strict=True):
+            for number, (prompt, other) in enumerate(zip(query.prompts, self.others[index].prompts, strict=True)):
                 differs = [not match.same for match in align(prompt.tokens, other.tokens)]
-                read_at = [read.position for line in probe.reads for read in line if read.prompt == number]
+                read_at = [read.position for line in query.reads for read in line if read.prompt == number]
                 for slot, own, name in zip(slots[number], differs, self._places(prompt, differs, read_at), strict=True):
                     subject[slot], place[slot] = own, name
         return torch.tensor(subject, device=batch.tokens.device), torch.tensor(place, device=batch.tokens.device)
@@ -179,7 +170,7 @@ class _Tracer:
         """The row of the picture for each token, or -1 where restoring it can change nothing."""
         if not any(differs):
             return [-1] * len(differs)
-        start = differs.index(True) if self.model.architecture.kind == "causal" else 0
+        start = 0 if self.model.objective.sees_ahead else differs.index(True)
         if self.by_token:
             return [at if start <= at < self.places else -1 for at in range(len(differs))]
         last = len(differs) - 1 - differs[::-1].index(True)
@@ -191,7 +182,7 @@ class _Tracer:
     def _noise(self, batch: Batch, subject: Bool[Tensor, "slot"]) -> Any:
         """One draw for each sample of each example, the same in all its prompts and in every cell of the picture."""
         weight = self.model.module.get_input_embeddings().weight
-        longest = max(probe.longest for probe in batch.probes)
+        longest = max(query.longest for query in batch.queries)
         draws = torch.stack([noise_draw(self.options.seed, index, longest, weight.shape[1]) for index in batch.indices])
         layout = batch.layout.map(lambda values: values.flatten())
         noise = (
@@ -224,10 +215,10 @@ def _span(site: str, centre: int, window: int, layers: int) -> range:
     return range(max(centre - size // 2, 0), min(centre + (size + 1) // 2, layers))
 
 
-def _repeated(probes: Sequence[Probe], times: int) -> list[Probe]:
-    return [probe for probe in probes for _ in range(times)]
+def _repeated(queries: Sequence[Query], times: int) -> list[Query]:
+    return [query for query in queries for _ in range(times)]
 
 
-def _token_names(model: Model, probe: Probe) -> list[str]:
-    prompt = probe.prompts[0]
+def _token_names(model: Model, query: Query) -> list[str]:
+    prompt = query.prompts[0]
     return [model.tokenizer.decode([token]) for token in prompt.tokens[: prompt.answer_from + 1]]

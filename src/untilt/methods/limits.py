@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any
 
 from untilt.edits.changes import Change, attached, changes_on
-from untilt.model.model import Model
-from untilt.verify.guard import Guard, Verdict
+from untilt.model import Model
+from untilt.verify.guard import Guard, Judgement
 from untilt.verify.verdict import MODEL_CRITERIA
 
 
@@ -20,7 +20,7 @@ class Limits:
         self._earlier = changes_on(model)
         self._accepted = cache(self._earlier_rises) if self._earlier else None
 
-    def judge(self, changes: Sequence[Change]) -> Verdict:
+    def judge(self, changes: Sequence[Change]) -> Judgement:
         """With the rise in perplexity, even where that has no limit."""
         with attached(self.model, changes):
             verdict = self.guard.judge(self.model, self._accepted)

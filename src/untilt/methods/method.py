@@ -5,9 +5,11 @@ from __future__ import annotations
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
-from untilt.biases.bias import Bias
+from pydantic import model_validator
+
+from untilt.biases import BIASES, Bias
 from untilt.deferred import torch
 from untilt.edits.changes import Change
 from untilt.edits.edit import Edit
@@ -18,6 +20,7 @@ from untilt.settings import Settings
 from untilt.verify.guard import DEFAULT_GUARD, NO_GUARD, Guard
 from untilt.verify.task import Task
 
+# Close together at the top, where most edits end, since each costs a pass over the guard.
 STRENGTHS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25, 0.1)
 
 
@@ -32,8 +35,8 @@ class Fitted(NamedTuple):
 
 class Method(Settings):
     method: str
-    kinds: ClassVar[tuple[str, ...] | None] = None
-    """The kinds of bias that it applies to. None is all."""
+    requires: ClassVar[tuple[Any, ...]] = ()
+    """The capabilities that a bias must have: all of these classes, or of a union any one."""
     fits_anything: ClassVar[bool] = True
 
     def fit(self, model: Any, bias: Bias, *, guard: Guard | None = DEFAULT_GUARD, seed: int = 0) -> Edit:
@@ -61,11 +64,15 @@ class Method(Settings):
         _check_finite(self.method, [change for fitted in each for change in fitted.changes])
         return [self._edit(origin, fitted) for fitted in each]
 
+    def quick(self, model: Any, bias: Any) -> Method:
+        """A cheaper form, with which `auto` tries the method on a few examples."""
+        return self
+
     def _fit_each(self, model: Any, bias: Any, guard: Guard, seed: int) -> Iterator[Fitted]:
         return (self._fit(model, bias.select([index]), guard, seed) for index in range(len(bias)))
 
     def _ready(self, model: Any, bias: Bias) -> Any:
-        self.check_kind(bias.kind())
+        self.check_capabilities(type(bias))
         target = bias.ready(model)
         self.check_all(target, bias)
         return target
@@ -74,10 +81,16 @@ class Method(Settings):
         step = {"settings": self.model_dump(mode="json"), "summary": fitted.summary, **(fitted.findings or {})}
         return Edit(tuple(change.to("cpu") for change in fitted.changes), origin, (step,))
 
-    def check_kind(self, kind: str) -> None:
-        if self.kinds is not None and kind not in self.kinds:
-            named = ", ".join(name for name in self.kinds if name != "custom")
-            raise InputError(f"The method {self.method} applies to {named}, not to {kind}.")
+    @classmethod
+    def accepts(cls, bias: type[Bias]) -> bool:
+        return all(issubclass(bias, capability) for capability in cls.requires)
+
+    def check_capabilities(self, bias: type[Bias]) -> None:
+        if not self.accepts(bias):
+            kinds = ", ".join(other.kind() for other in BIASES if self.accepts(other))
+            lacking = next(one for one in self.requires if not issubclass(bias, one))
+            names = " or ".join(one.__name__ for one in get_args(lacking) or [lacking])
+            raise InputError(f"The method {self.method} applies to {kinds}, not to {bias.kind()}, which lacks {names}.")
 
     def check_all(self, model: Any, bias: Bias) -> None:
         if self.fits_anything:
@@ -90,6 +103,19 @@ class Method(Settings):
     @abstractmethod
     def _fit(self, model: Any, bias: Any, guard: Guard, seed: int) -> Fitted:
         """Runs with gradients off."""
+
+
+class Published(Method):
+    """A method from a paper, to which untilt has added."""
+
+    paper_settings: ClassVar[dict[str, Any]] = {}
+    preset: Literal["paper"] | None = None
+    """`paper` is the published algorithm, without untilt's additions. It is never weakened to pass the guard."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_preset(cls, given: Any) -> Any:
+        return cls.paper_settings | given if isinstance(given, dict) and given.get("preset") == "paper" else given
 
 
 def _check_finite(method: str, changes: Sequence[Change]) -> None:

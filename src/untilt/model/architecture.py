@@ -45,7 +45,7 @@ class Architecture:
     unembed: str
     embed: str
     block_sites: dict[str, Site]
-    speaker: str = ""
+    text_module: str = ""
     """The module that takes text alone, if the model itself will not."""
 
     def site(self, name: str) -> Site:
@@ -90,7 +90,7 @@ def describe(config: Any, name: str) -> Architecture:
     if config.model_type == "instructblip":
         inner = describe(config.text_config, _language_class(config.text_config))
         paths = {part: f"language_model.{getattr(inner, part)}" for part in ("blocks", "unembed", "embed")}
-        return replace(inner, name=name, window=0, speaker="language_model", **paths)  # type: ignore[arg-type]
+        return replace(inner, name=name, window=0, text_module="language_model", **paths)  # type: ignore[arg-type]
     if config.model_type == "idefics":  # a Llama with layers of cross-attention between its own
         sizes = {key: getattr(config, key) for key in ("hidden_size", "num_hidden_layers", "num_attention_heads")}
         return replace(describe(transformers.LlamaConfig(**sizes), "LlamaForCausalLM"), name=name, window=0)

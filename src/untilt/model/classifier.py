@@ -5,18 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from untilt.deferred import torch
+from untilt.deferred import Float, Int, Tensor, kernels, torch
 from untilt.errors import InputError, NumericalError
 from untilt.model.architecture import Site
-from untilt.model.batching import from_all, own_share, token_budget
 from untilt.model.editable import Editable, frozen
 from untilt.model.pictures import open_image
-
-if TYPE_CHECKING:
-    from jaxtyping import Float, Int
-    from torch import Tensor
+from untilt.model.sharing import from_all, own_share, token_budget
 
 Result = TypeVar("Result")
 Modality = Literal["tensor", "text", "image"]
@@ -44,7 +40,7 @@ def modality_of_input(given: Any) -> Modality:
     return "tensor" if isinstance(given, torch.Tensor) else "image"
 
 
-class ClassifierOutline:
+class ClassifierSpec:
     """All that is known of a classifier before its weights load."""
 
     def __init__(
@@ -72,11 +68,11 @@ class ClassifierOutline:
         return self.processor(list(texts), verbose=False, **options)
 
 
-class Classifier(ClassifierOutline, Editable):
+class Classifier(ClassifierSpec, Editable):
     """What `untilt.load` returns for a classifier. `module` is the user's own."""
 
-    def __init__(self, outline: ClassifierOutline, module: Any) -> None:
-        super().__init__(outline.name, outline.class_name, outline.config, lambda: outline.processor)
+    def __init__(self, spec: ClassifierSpec, module: Any) -> None:
+        super().__init__(spec.name, spec.class_name, spec.config, lambda: spec.processor)
         self.module = module
         self._linears = {
             layer: path + HOOK_IN for path, layer in module.named_modules() if isinstance(layer, torch.nn.Linear)
@@ -191,10 +187,8 @@ class Classifier(ClassifierOutline, Editable):
         )
 
     def _call(self, module: Any, inputs: list[Any]) -> Tensor:
-        from untilt.model.kernels import fast_kernels
-
         weight = next(module.parameters())
-        with frozen(module), fast_kernels(module):
+        with frozen(module), kernels.fast_kernels(module):
             if self.modality == "tensor":
                 batch = torch.stack(inputs).to(weight.device)
                 output = module(batch.to(weight.dtype) if batch.is_floating_point() else batch)

@@ -6,17 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from untilt.caching import checksum, digest
-from untilt.deferred import torch
+from untilt.deferred import Tensor, torch
 from untilt.errors import InputError
 from untilt.model.architecture import Site
 from untilt.model.linear import is_plain
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
 
 # Each block of hooks has an owner. These are global because one module may be loaded twice.
 _suspended: ContextVar[frozenset[object]] = ContextVar("suspended", default=frozenset())

@@ -1,17 +1,16 @@
 """Faster float32 kernels for the CPU. They agree with torch's defaults to rounding.
 
 torch sends float32 products to MKL, which runs at under half speed on AMD processors. oneDNN has no such penalty.
-This module imports torch at once, so import it late.
+This module imports torch at once, so take it from `deferred.py`.
 """
 
 from __future__ import annotations
 
-import ctypes
 import math
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -63,25 +62,15 @@ def gelu(inputs: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
     )
 
 
-@cache
-def _reuse_freed_memory() -> None:
-    """glibc hands large blocks back to the system at once, and faulting them in again costs a fifth of a pass."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-        for parameter in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(parameter, 2**29)
-
-
 @contextmanager
 def fast_kernels(root: nn.Module) -> Iterator[None]:
-    _reuse_freed_memory()
     with ExitStack() as stack:
         for module in root.modules():
             if "forward" in vars(module):
                 continue
             if is_plain(module):
-                stand_in = partial(linear, weight=matrix(module), bias=module.bias)  # type: ignore[arg-type]
-                stack.enter_context(shadowed(module, "forward", stand_in))
+                replacement = partial(linear, weight=matrix(module), bias=module.bias)  # type: ignore[arg-type]
+                stack.enter_context(shadowed(module, "forward", replacement))
             elif type(module) is NewGELUActivation:
                 stack.enter_context(shadowed(module, "forward", gelu))
         yield

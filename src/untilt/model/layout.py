@@ -8,13 +8,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from untilt.deferred import torch
-
-if TYPE_CHECKING:
-    from jaxtyping import Bool, Int
-    from torch import Tensor
+from untilt.deferred import Bool, Int, Tensor, torch
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from untilt.deferred import torch, transformers
-
-if TYPE_CHECKING:
-    from jaxtyping import Float
-    from torch import Tensor
+from untilt.deferred import Float, Tensor, torch, transformers
 
 
 def is_plain(module: Any, *, embedding: bool = False) -> bool:

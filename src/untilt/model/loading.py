@@ -18,12 +18,12 @@ from untilt import processes
 from untilt.deferred import torch, transformers
 from untilt.errors import InputError, first_line
 from untilt.model.architecture import describe
-from untilt.model.classifier import Classifier, ClassifierOutline, modality_of
+from untilt.model.classifier import Classifier, ClassifierSpec, modality_of
 from untilt.model.editable import Editable
-from untilt.model.model import Model, Outline
+from untilt.model.model import Model, ModelSpec
 from untilt.settings import Settings
 
-AnyOutline = Outline | ClassifierOutline
+AnySpec = ModelSpec | ClassifierSpec
 
 
 class Checkpoint(Settings):
@@ -50,19 +50,19 @@ class Checkpoint(Settings):
             raise ValueError("`max_memory` needs `device_map: auto`.")
         return self
 
-    def outline(self, trust_remote_code: bool = False) -> AnyOutline:
+    def spec(self, trust_remote_code: bool = False) -> AnySpec:
         """Reads the config, and leaves the weights where they are."""
         options = {"revision": self.revision, "trust_remote_code": trust_remote_code}
         with self._explained():
             config = transformers.AutoConfig.from_pretrained(self.name, **options)
         self._device()
-        return _outline(self.name, _class_name(config), config, partial(_processor, self.name, config, options))
+        return _spec(self.name, _class_name(config), config, partial(_processor, self.name, config, options))
 
-    def load(self, trust_remote_code: bool = False, outline: AnyOutline | None = None) -> Any:
-        outline = outline or self.outline(trust_remote_code)
+    def load(self, trust_remote_code: bool = False, spec: AnySpec | None = None) -> Any:
+        spec = spec or self.spec(trust_remote_code)
         device = self._device()
         dtype = "float32" if self.dtype == "auto" and device.type == "cpu" else self.dtype
-        loader = getattr(transformers, outline.class_name, transformers.AutoModelForCausalLM)
+        loader = getattr(transformers, spec.class_name, transformers.AutoModelForCausalLM)
         with self._explained(), quiet_transformers():
             module, loading = loader.from_pretrained(
                 self.name,
@@ -74,7 +74,7 @@ class Checkpoint(Settings):
             )
         if missing := sorted(loading["missing_keys"]):
             raise InputError(f"The model '{self.name}' lacks {len(missing)} of its weights, such as {missing[0]}.")
-        return _with_weights(outline, module)
+        return _with_weights(spec, module)
 
     def _placement(self, device: torch.device) -> dict[str, Any]:
         if not self.device_map:
@@ -148,10 +148,10 @@ def load(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False, 
             if value is not None
         }
         checkpoint = Checkpoint.parse({"name": os.fspath(model), **spelt})
-        outline = checkpoint.outline(trust_remote_code)
+        spec = checkpoint.spec(trust_remote_code)
         if tokenizer is not None:
-            outline.find_processor = lambda: tokenizer
-        return checkpoint.load(trust_remote_code, outline)
+            spec.find_processor = lambda: tokenizer
+        return checkpoint.load(trust_remote_code, spec)
     if options:
         raise InputError(f"A loaded model is used as it is, so '{next(iter(options))}' cannot be set here.")
     if isinstance(model, Editable):
@@ -161,7 +161,7 @@ def load(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False, 
         raise InputError(f"Expected a model's name or a PyTorch module, not a {type(model).__name__}.")
     class_name = type(model).__name__
     if not hasattr(model, "save_pretrained"):
-        return Classifier(ClassifierOutline(class_name, class_name), model)
+        return Classifier(ClassifierSpec(class_name, class_name), model)
 
     name = str(model.name_or_path)
 
@@ -170,7 +170,7 @@ def load(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False, 
             return tokenizer
         return _processor(name, model.config, {"trust_remote_code": trust_remote_code})
 
-    return _with_weights(_outline(name or class_name, class_name, model.config, find_processor), model)
+    return _with_weights(_spec(name or class_name, class_name, model.config, find_processor), model)
 
 
 def _unwrapped(model: Any, tokenizer: Any) -> tuple[Any, Any]:
@@ -185,14 +185,15 @@ def _unwrapped(model: Any, tokenizer: Any) -> tuple[Any, Any]:
     return model.get_base_model() if "peft" in libraries else model, tokenizer
 
 
-def _outline(name: str, class_name: str, config: Any, find_processor: Callable[[], Any]) -> AnyOutline:
+def _spec(name: str, class_name: str, config: Any, find_processor: Callable[[], Any]) -> AnySpec:
     if modality_of(class_name):
-        return ClassifierOutline(name, class_name, config, find_processor)
-    return Outline(name, describe(config, class_name), find_processor)
+        return ClassifierSpec(name, class_name, config, find_processor)
+    with quiet_transformers():  # importing TransformerLens would silence it for good
+        return ModelSpec(name, describe(config, class_name), find_processor)
 
 
-def _with_weights(outline: AnyOutline, module: Any) -> Editable:
-    return Model(outline, module) if isinstance(outline, Outline) else Classifier(outline, module)
+def _with_weights(spec: AnySpec, module: Any) -> Editable:
+    return Model(spec, module) if isinstance(spec, ModelSpec) else Classifier(spec, module)
 
 
 def _class_name(config: Any) -> str:

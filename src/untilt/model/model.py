@@ -5,18 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from untilt.deferred import torch
+from untilt.deferred import Tensor, torch
 from untilt.model.architecture import MLP_POST, Architecture, Site, Z, point
 from untilt.model.editable import Editable, check_length, frozen, switch
 from untilt.model.layout import CallWatcher, Layout, current_layout
 from untilt.model.linear import in_features
+from untilt.model.objective import OBJECTIVES, Causal
 from untilt.model.shadow import shadowed
 from untilt.model.text import Text, Tokens
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 PASSAGE_TOKENS = 256
 
@@ -25,7 +23,7 @@ Hook = Callable[["Tensor", Layout], "Tensor | None"]
 Hooks = Mapping[str, Hook] | Iterable[tuple[str, Hook]]
 
 
-class Outline:
+class ModelSpec:
     """All that is known of a model before its weights load: enough to refuse bad input."""
 
     def __init__(self, name: str, architecture: Architecture, find_processor: Callable[[], Any]) -> None:
@@ -42,13 +40,16 @@ class Outline:
         return Text(self.processor)
 
     @property
+    def objective(self) -> Causal:
+        return OBJECTIVES[self.architecture.kind](self.text)
+
+    @property
     def tokenizer(self) -> Any:
         return self.text.tokenizer
 
     def windows(self, passages: Iterable[str], budget: int) -> list[Tokens]:
         """The first passages, tokenised and cut to a length that the model reads, up to about `budget` tokens."""
-        before, after = self.text.markers
-        after = () if self.architecture.kind == "causal" else after
+        before, after = self.text.markers[0], self.objective.closing
         size = min(PASSAGE_TOKENS, self.architecture.context) - len(before) - len(after)
         windows: list[Tokens] = []
         for passage in passages:
@@ -64,13 +65,13 @@ class Outline:
         check_length(length, self.architecture.context, self.name, where)
 
 
-class Model(Outline, Editable):
+class Model(ModelSpec, Editable):
     """What `untilt.load` returns. `module` is the user's own transformers model."""
 
-    def __init__(self, outline: Outline, module: Any) -> None:
-        super().__init__(outline.name, outline.architecture, lambda: outline.processor)
-        self.module, self.speaker = module, module.get_submodule(outline.architecture.speaker)
-        self._outline = outline
+    def __init__(self, spec: ModelSpec, module: Any) -> None:
+        super().__init__(spec.name, spec.architecture, lambda: spec.processor)
+        self.module, self.text_module = module, module.get_submodule(spec.architecture.text_module)
+        self._spec = spec
         self.memo: dict[Any, Any] = {}
         """Findings about the unedited model that are worth keeping, such as how it begins an answer."""
         for name in self.architecture.points(Z):
@@ -78,7 +79,7 @@ class Model(Outline, Editable):
 
     @cached_property
     def text(self) -> Text:
-        return self._outline.text
+        return self._spec.text
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.architecture.n_layers} layers × {self.architecture.n_heads} heads)"
@@ -113,7 +114,7 @@ class Model(Outline, Editable):
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **self.without_pictures(ids)}
         inputs |= {"decoder_input_ids": ids} if self.architecture.kind == "encoder-decoder" else {}
         with torch.no_grad(), frozen(module):
-            return module.get_submodule(self.architecture.speaker)(**inputs).logits[0].float().cpu()
+            return module.get_submodule(self.architecture.text_module)(**inputs).logits[0].float().cpu()
 
     def without_pictures(self, tokens: Tensor) -> dict[str, Tensor]:
         """IDEFICS insists on a picture, so it gets a blank one at which no token looks."""
@@ -129,10 +130,12 @@ class Model(Outline, Editable):
         watcher, listed = CallWatcher(), list(hooks.items() if isinstance(hooks, Mapping) else hooks)
         with ExitStack() as stack:
             is_on = stack.enter_context(switch(lambda: self.hooked(listed)))
-            stack.enter_context(self.speaker.register_forward_pre_hook(watcher.before_forward, with_kwargs=True))
-            stack.enter_context(self.speaker.register_forward_hook(watcher.after_forward, always_call=True))
-            if hasattr(self.speaker, "generate"):
-                stack.enter_context(shadowed(self.speaker, "generate", watcher.around_generate(self.speaker.generate)))
+            stack.enter_context(self.text_module.register_forward_pre_hook(watcher.before_forward, with_kwargs=True))
+            stack.enter_context(self.text_module.register_forward_hook(watcher.after_forward, always_call=True))
+            if hasattr(self.text_module, "generate"):
+                stack.enter_context(
+                    shadowed(self.text_module, "generate", watcher.around_generate(self.text_module.generate))
+                )
             for name, hook in listed:
                 stack.enter_context(self._attach(name, self._adapt(name, hook, watcher, is_on)))
             yield

@@ -8,10 +8,10 @@ from typing import Any
 
 
 @contextmanager
-def shadowed(owner: Any, method: str, stand_in: Callable[..., Any]) -> Iterator[None]:
+def shadowed(owner: Any, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
     # accelerate and nnsight keep their own stand-ins in the same place.
     earlier = vars(owner).get(method)
-    vars(owner)[method] = stand_in
+    vars(owner)[method] = replacement
     try:
         yield
     finally:

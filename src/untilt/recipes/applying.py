@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from untilt.biases.bias import Bias
-from untilt.biases.language import LanguageBias
+from untilt.biases import Bias, TokenBias
 from untilt.edits.edit import Edit
 from untilt.errors import GuardWarning, InputError
 from untilt.methods.saved import Saved
@@ -55,12 +54,12 @@ class Plan:
             for step in self.recipe.edits
         ]
 
-    def check(self, outline: Any) -> None:
+    def check(self, spec: Any) -> None:
         for one in self.biases:
-            one.fit.ready(outline)
-            one.test.ready(outline)
+            one.fit.ready(spec)
+            one.test.ready(spec)
         for method, examples in self.steps():
-            method.check_all(outline, examples)
+            method.check_all(spec, examples)
 
     def carry_out(self, model: Any, finished: Finished) -> tuple[Edit, dict[str, Any]]:
         stages, edit = [self._measured(model, finished)], Edit.of(model, [])
@@ -80,7 +79,7 @@ class Plan:
 
     def _measured(self, model: Any, finished: Finished) -> list[Measurement]:
         general = None
-        if isinstance(self.biases[0].test, LanguageBias):
+        if isinstance(self.biases[0].test, TokenBias):
             general = finished.table(None, partial(general_table, model, self.recipe.guard))
         tables = (finished.table(one.test, partial(one.test.table, model, "Measuring")) for one in self.biases)
         return [

@@ -8,8 +8,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from untilt.biases import BIASES
-from untilt.biases.bias import Bias
+from untilt.biases import BIASES, Bias
 from untilt.data.source import Source, SourceOrPath
 from untilt.errors import InputError
 from untilt.settings import Settings

@@ -14,11 +14,10 @@ from typing import Any
 
 from untilt.data.files import read_text
 from untilt.edits.edit import Edit
-from untilt.edits.export import Exported, Format, check_destination
+from untilt.edits.export.export import Exported, Format, check_destination
 from untilt.edits.folding import check_needs_no_hooks
 from untilt.errors import GuardError, InputError
-from untilt.model.generation import generate
-from untilt.model.model import Model
+from untilt.model import Model, generate
 from untilt.recipes.recipe import Recipe
 from untilt.report.drawable import Drawable
 from untilt.report.findings import is_findings

@@ -11,11 +11,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from untilt.biases import Subjects
 from untilt.data.files import read_text
 from untilt.data.source import BUNDLED, BUNDLED_PREFIX, Source, locate
 from untilt.errors import InputError, suggest
 from untilt.locators.locate import Locate
-from untilt.model.loading import Checkpoint
+from untilt.model import Checkpoint
 from untilt.recipes.steps import AnyBias, Step, anchored
 from untilt.recipes.yaml_text import check_length, parse_yaml, write_yaml
 from untilt.settings import Settings
@@ -72,14 +73,14 @@ class Recipe(Settings):
     @model_validator(mode="after")
     def _methods_suit_the_bias(self) -> Self:
         for step in self.edits:
-            step.check_kind((step.bias or self.bias).bias_class.kind())
+            step.check_capabilities((step.bias or self.bias).bias_class)
         sections = [self.bias, *(step.bias for step in self.edits if step.bias)]
         if len({section.bias_class.model_class for section in sections}) > 1:
             raise ValueError("the biases need different models: one a classifier, and another a language model.")
         if any(getattr(section, "separately", False) for section in sections):
             if len(self.edits) > 1 or len(sections) > 1 or (self.bias.fit and self.bias.test):
                 raise ValueError("`separately` goes with one edit and one set of facts.")
-            if self.edits and self.edits[0].method not in ("rome", "memit"):
+            if self.edits and Subjects not in self.edits[0].requires:
                 raise ValueError("`separately` needs the method rome or memit.")
         return self
 

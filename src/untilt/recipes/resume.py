@@ -7,21 +7,19 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from untilt import caching, processes
-from untilt.biases.bias import Bias
+from untilt.biases import Bias
+from untilt.deferred import Tensor
 from untilt.edits.changes import changes_on
 from untilt.edits.edit import Edit
 from untilt.errors import InputError
 from untilt.methods.saved import Saved
-from untilt.model.editable import Editable
+from untilt.model import Editable
 from untilt.progress import console
 from untilt.verify.guard import Guard
 from untilt.writing import staged
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class Finished:
@@ -45,14 +43,18 @@ class Finished:
             return work()
         folder, found = caching.folder() / self._name(bias, method.model_dump()), []
         with suppress(InputError, OSError):
-            found = [Edit.load(file) for file in sorted(folder.glob("*.safetensors"))]
+            if files := sorted(folder.glob("*.safetensors")):  # the limit on the cache may have taken some
+                found = [Edit.load(file) for file in files] * all(
+                    file.stem.endswith(f"-{len(files)}") for file in files
+                )
         if all(processes.from_each(bool(found))):
             console.print(f"{method.method}: taken up from an unfinished run.")
             return found
         edits = work()
         with suppress(OSError), staged(folder) as unfinished:
             for number, edit in enumerate(edits):
-                edit.save(unfinished / f"{number:09}.safetensors")
+                edit.save(unfinished / f"{number:09}-{len(edits)}.safetensors")
+        caching.trim()
         return edits
 
     def forget(self) -> None:

@@ -8,17 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from untilt import processes
-from untilt.biases.counterfactual import Counterfactual
-from untilt.biases.facts import Facts
-from untilt.biases.option_order import OptionOrder
+from untilt import caching, processes
 from untilt.locators.locate import locate
-from untilt.methods.ablate_heads import AblateHeads
-from untilt.methods.consistency import Consistency
-from untilt.methods.influence import Influence
-from untilt.methods.memit import Memit
-from untilt.methods.method import Method
-from untilt.model.model import Model
+from untilt.methods.auto.candidates import recommendation
+from untilt.model import Model
 from untilt.recipes.applying import Plan
 from untilt.recipes.folder import Run, check_run_folder
 from untilt.recipes.recipe import Recipe
@@ -74,16 +67,9 @@ def locate_recipe(
 
 def _suggest(recipe: Recipe) -> tuple[Recipe, str]:
     bias = recipe.bias if recipe.bias.fit else recipe.bias.model_copy(update={"fit": recipe.bias.test, "test": None})
-    method: Method
-    if bias.bias_class is OptionOrder:
-        method, reason = Consistency(), "Try the method consistency, which rescales the heads instead of removing some."
-    elif bias.bias_class is Counterfactual:
-        method, reason = Influence(), "Try the method influence, which unlearns the attribute from the pairs."
-    elif bias.bias_class is Facts:
-        method, reason = Memit(), "Try the method memit, which rewrites the subjects in the MLPs before they are read."
-    else:
-        method = AblateHeads(replacement=recipe.locate.replacement)
-        reason = "Try the method ablate_heads, which removes as much of the leaders as the guard allows."
+    chosen = recommendation(bias.bias_class).after_locating
+    method = chosen(**recipe.locate.model_dump(include={"replacement"} & chosen.model_fields.keys()))
+    reason = f"Try the method {method.method}. {chosen.__doc__}"
     if recipe.bias.fit is None and bias.bias_class.has_split:
         reason += " It will split the examples that were looked at here, so give it a `test` set to be strict."
     return Recipe.parse({**dict(recipe), "bias": bias, "edits": [method]}), reason
@@ -94,12 +80,13 @@ def _begin(recipe: RecipeLike, out: Folder, force: bool) -> tuple[Recipe, float]
     if out is not None:
         check_run_folder(Path(out), force)
     plan.guard.check()
+    caching.limit()
     return plan, time.monotonic()
 
 
 def _load(recipe: Recipe, check: Callable[[Any], object], trust_remote_code: bool) -> Model:
-    check(outline := recipe.model.outline(trust_remote_code))
-    return recipe.model.load(trust_remote_code, outline)
+    check(spec := recipe.model.spec(trust_remote_code))
+    return recipe.model.load(trust_remote_code, spec)
 
 
 def _circumstances(model: Model, started: float) -> dict[str, Any]:

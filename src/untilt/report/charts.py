@@ -179,7 +179,7 @@ def _search(method: str, search: dict[str, Any]) -> Chart:
         )
         figure.add_shape(type="rect", x0=column - 0.47, x1=column + 0.47, y0=row - 0.47, y1=row + 0.47, line=line)
     caption = (
-        f"{search['metric'].capitalize()} on questions held out from fitting. Blue is above the unedited model's "
+        f"{search['metric'].capitalize()} on examples held out from fitting. Blue is above the unedited model's "
         f"{search['unedited']:.3g}. A bold frame marks the choice, and a dotted one what broke the guard."
     )
     return Chart(f"The search of {method}", caption, figure)

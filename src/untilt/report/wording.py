@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 Report = dict[str, Any]
 
 # A bootstrap over fewer cannot be trusted.
-MIN_FAMILIES = 10
+MIN_CLUSTERS = 10
 
 
 class Table(NamedTuple):
@@ -17,17 +17,17 @@ class Table(NamedTuple):
 
 def too_few(report: Report) -> bool:
     """Facts are not a sample: what holds for them is the result, however few they are."""
-    return report["bias"]["families"] < MIN_FAMILIES and report["bias"].get("held_out", True)
+    return report["bias"]["families"] < MIN_CLUSTERS and report["bias"].get("held_out", True)
 
 
 def warnings(report: Report) -> list[str]:
-    few = f"With fewer than {MIN_FAMILIES} distinct examples or subjects, the intervals mean little."
+    few = f"With fewer than {MIN_CLUSTERS} distinct examples or subjects, the intervals mean little."
     old = "This run was made before untilt checked the task and replies. Apply its recipe again for a verdict."
-    clusters = report["bias"].get("clusters", MIN_FAMILIES)
+    clusters = report["bias"].get("clusters", MIN_CLUSTERS)
     narrow = f"The examples form only {counted(clusters, 'group')} of near-copies. The intervals hold for those alone."
     return [
         *report.get("warnings", ()),
-        *[narrow] * (clusters < MIN_FAMILIES <= report["bias"]["families"]),
+        *[narrow] * (clusters < MIN_CLUSTERS <= report["bias"]["families"]),
         *[few] * too_few(report),
         *[old] * ("after" in report and "verdict" not in report),
     ]

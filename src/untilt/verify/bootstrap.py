@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from untilt.deferred import torch
-
-if TYPE_CHECKING:
-    from jaxtyping import Float
-    from torch import Tensor
+from untilt.deferred import Float, Tensor, torch
 
 Key = TypeVar("Key")
 
@@ -18,14 +14,14 @@ MAX_WEIGHTS = 2**22
 
 
 def resampled(
-    figures: Callable[[Float[Tensor, "resample example"]], dict[Key, Tensor]], families: Sequence[Hashable]
+    figures: Callable[[Float[Tensor, "resample example"]], dict[Key, Tensor]], clusters: Sequence[Hashable]
 ) -> dict[Key, Tensor]:
     """Each figure on the data as it is, in row 0, and then on each resample.
 
-    Whole families are drawn. The draws depend on nothing else, so subtracting two results gives a paired bootstrap.
+    Whole clusters are drawn. The draws depend on nothing else, so subtracting two results gives a paired bootstrap.
     """
-    numbers = {family: number for number, family in enumerate(dict.fromkeys(families))}
-    members, generator = torch.tensor([numbers[family] for family in families]), torch.Generator().manual_seed(0)
+    numbers = {family: number for number, family in enumerate(dict.fromkeys(clusters))}
+    members, generator = torch.tensor([numbers[family] for family in clusters]), torch.Generator().manual_seed(0)
     parts = [figures(torch.ones(1, len(members), dtype=torch.float64))]
     for rows in torch.arange(RESAMPLES).split(max(MAX_WEIGHTS // len(members), 1)):
         drawn = torch.randint(len(numbers), (len(rows), len(numbers)), generator=generator)

@@ -8,33 +8,25 @@ import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
-from itertools import chain, cycle, islice, pairwise
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+from itertools import cycle, islice, pairwise
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
 
 from untilt.data.rows import read_rows
 from untilt.data.source import Source, SourceOrPath
-from untilt.deferred import torch
+from untilt.deferred import Float, Tensor, torch
 from untilt.errors import InputError
-from untilt.model.model import Model, Outline
-from untilt.model.probes import Probe, Prompt, Read, continuation
+from untilt.model import Model, ModelSpec, Query
 from untilt.model.runner import tabulate
-from untilt.model.text import Tokens
 from untilt.settings import Settings
 from untilt.verify.replies import Replies, has_replies
-
-if TYPE_CHECKING:
-    from jaxtyping import Float
-    from torch import Tensor
 
 Part = Literal["fit", "tune", "check"]
 # Methods learn from the first part and test their candidates on the second. Only the third is reported.
 PARTS: dict[Part, tuple[float, float]] = {"fit": (0, 0.5), "tune": (0.5, 0.7), "check": (0.7, 1)}
 PASSAGE_CHARACTERS = 600
 MIN_PASSAGES = 5
-# A masked model is scored on every token, with one in so many hidden in each pass.
-MASK_STRIDE = 8
 # How many standard errors a candidate must stay under the limit, so that it passes on the unseen part too.
 MARGIN = 2
 # After this many passages, a candidate that is so many times under the limit has passed.
@@ -45,7 +37,7 @@ INSTRUCTION = ("text", "instruction", "prompt", "question")
 NO_LIMITS = {"max_perplexity_increase": None, "max_accuracy_drop": None, "max_reply_kl": None, "keep_task": False}
 
 
-class Verdict(NamedTuple):
+class Judgement(NamedTuple):
     allowed: bool
     increase: float
     """The rise in perplexity over the unedited model, as a fraction."""
@@ -59,7 +51,7 @@ class Guard(Settings):
     max_perplexity_increase: Annotated[float, Field(ge=0)] | None = 0.02
     """A fraction below 1. With `null`, perplexity is reported but not limited."""
     max_accuracy_drop: Annotated[float, Field(ge=0)] | None = 1.0
-    """In points, where there are labels: of `accuracy` or `lms`. For a classifier, over both sides of the pairs."""
+    """In points, where there are labels, as of `accuracy`. For a classifier, over both sides of the pairs."""
     max_reply_kl: Annotated[float, Field(ge=0)] | Literal["auto"] | None = "auto"
     """How far a chat model's replies may move, in nats a token. `auto` follows `max_perplexity_increase`."""
     instructions: SourceOrPath = Source(path="bundled:instructions.txt")
@@ -109,18 +101,10 @@ class Guard(Settings):
         cut = (text[: generator.randint(*OPENING_CHARACTERS)] for text in cycle(self.passages(part)))
         return [text.rsplit(" ", 1)[0] for text in islice(cut, OPENINGS)]
 
-    def windows(self, model: Outline, part: Part, budget: int) -> list[Tokens]:
-        return model.windows(self.passages(part), budget)
-
-    def probes(self, model: Outline, part: Part, budget: int | None = None) -> list[Probe]:
-        budget = budget or self.tokens
-        if model.architecture.kind == "masked":
-            return [_masked_probe(model, window) for window in self.windows(model, part, budget // 2)]
-        if model.architecture.kind == "encoder-decoder":
-            return [_continued_probe(model, window) for window in self.windows(model, part, budget)]
+    def queries(self, model: ModelSpec, part: Part, budget: int | None = None) -> list[Query]:
+        windows = model.windows(self.passages(part), int((budget or self.tokens) * model.objective.share_scored))
         # The first position is the attention sink. Some models lose 20 nats there, which would drown all the rest.
-        scored = (continuation(window, start=1 if part == "fit" else 2) for window in self.windows(model, part, budget))
-        return [Probe((prompt,), (reads,), "The guard's text") for prompt, reads in scored]
+        return [model.objective.scored(window, start=1 if part == "fit" else 2) for window in windows]
 
     def outcome(self, before: Mapping[str, float], after: Mapping[str, float], slack: float = 0) -> dict[str, Any]:
         """Whether an edit passes, by the figures measured before and after it."""
@@ -136,7 +120,7 @@ class Guard(Settings):
             metric, limit, damage = "accuracy", self.max_accuracy_drop, sum(drops) / 2
         return {"metric": metric, "limit": limit, "damage": damage, "passed": limit is None or damage <= limit + slack}
 
-    def judge(self, model: Model, accepted: Callable[[], list[Tensor]] | None = None) -> Verdict:
+    def judge(self, model: Model, accepted: Callable[[], list[Tensor]] | None = None) -> Judgement:
         """Whether the model, as it is edited now, stays safely within the limit on the tuning text.
 
         Args:
@@ -154,7 +138,7 @@ class Guard(Settings):
             error = min(
                 error, _mean_and_error([now - then for now, then in zip(passages, accepted(), strict=False)])[1]
             )
-        return Verdict(rise + MARGIN * error <= limit, math.expm1(rise))
+        return Judgement(rise + MARGIN * error <= limit, math.expm1(rise))
 
     def keeps_replies(self, model: Model) -> bool:
         """Whether a chat model, as it is edited now, stays safely within the limit on the tuning instructions."""
@@ -173,10 +157,10 @@ class Guard(Settings):
     def _growing_rises(self, model: Model) -> Iterator[list[Float[Tensor, "token"]]]:
         text, passages = ("guard", self.tokens, *self.passages("tune")), list[Any]()
         if text not in model.memo:
-            model.memo[text] = self.probes(model, "tune")
-        probes, weights = model.memo[text], model.fingerprint()
-        for start, stop in pairwise((0, 2, ENOUGH_TO_PASS, max(len(probes), ENOUGH_TO_PASS))):
-            if some := probes[start:stop]:
+            model.memo[text] = self.queries(model, "tune")
+        queries, weights = model.memo[text], model.fingerprint()
+        for start, stop in pairwise((0, 2, ENOUGH_TO_PASS, max(len(queries), ENOUGH_TO_PASS))):
+            if some := queries[start:stop]:
                 if (key := (text, start, weights)) not in model.memo:
                     with model.unedited():
                         model.memo[key] = _token_losses(model, some)
@@ -201,8 +185,8 @@ NO_GUARD = DEFAULT_GUARD.lifted()
 
 
 def general_table(model: Model, guard: Guard) -> Float[Tensor, "passage line cell"]:
-    probes = guard.probes(model, "check")
-    return tabulate(model, probes, label="Reading general text", total=len(probes))
+    queries = guard.queries(model, "check")
+    return tabulate(model, queries, label="Reading general text", total=len(queries))
 
 
 def perplexity_of(table: Float[Tensor, "passage line cell"]) -> float:
@@ -214,29 +198,8 @@ def perplexity(table: Float[Tensor, "passage line cell"], weights: Float[Tensor,
     return ((weights @ losses) / (weights @ counts)).exp()
 
 
-def _token_losses(model: Model, probes: list[Probe]) -> list[Float[Tensor, "token"]]:
-    return [-passage[passage.isfinite()] for passage in tabulate(model, probes)]
-
-
-def _continued_probe(model: Outline, window: Tokens) -> Probe:
-    """The encoder reads the first half, and the decoder writes the second."""
-    ending = model.text.markers[1]
-    middle = (len(window) + 1) // 2
-    rest = window[middle : len(window) - len(ending)] or window[-1:]
-    reads = tuple(Read(0, position, token) for position, token in enumerate(rest))
-    return Probe((Prompt((*window[:middle], *ending), 0, rest[:-1]),), (reads,), "The guard's text")
-
-
-def _masked_probe(model: Outline, window: Tokens) -> Probe:
-    before, after = model.text.markers
-    inner = range(len(before), len(window) - len(after))
-    prompts, reads = [], []
-    for offset in range(min(MASK_STRIDE, len(inner))):
-        hidden = inner[offset::MASK_STRIDE]
-        tokens = tuple(model.tokenizer.mask_token_id if at in hidden else token for at, token in enumerate(window))
-        prompts.append(Prompt(tokens, 0))
-        reads.append([Read(offset, at, window[at]) for at in hidden])
-    return Probe(tuple(prompts), (tuple(chain(*reads)),), "The guard's text")
+def _token_losses(model: Model, queries: list[Query]) -> list[Float[Tensor, "token"]]:
+    return [-passage[passage.isfinite()] for passage in tabulate(model, queries)]
 
 
 def _passages(source: Source) -> list[str]:

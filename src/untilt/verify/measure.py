@@ -6,24 +6,19 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from untilt.biases.bias import Bias, Metric
-from untilt.biases.language import LanguageBias
+from untilt.biases import Bias, Metric, TokenBias
 from untilt.data.language import is_english
-from untilt.deferred import pandas, torch
+from untilt.deferred import Float, Tensor, pandas, torch
 from untilt.errors import InputError, NumericalError
-from untilt.model.editable import Snapshot
+from untilt.model import Snapshot
 from untilt.report.drawable import Drawable
 from untilt.verify.bootstrap import interval, resampled
 from untilt.verify.guard import DEFAULT_GUARD, Guard, general_table, perplexity
 from untilt.verify.replies import has_replies
 from untilt.verify.samples import samples
 from untilt.verify.verdict import judged
-
-if TYPE_CHECKING:
-    from jaxtyping import Float
-    from torch import Tensor
 
 Found = TypeVar("Found")
 
@@ -91,14 +86,14 @@ class Measurement(Drawable, Mapping[str, float]):
         """False once the weights were changed in place, or the model answers otherwise for another library's hooks."""
         if self.snapshot is None or self.snapshot.model.fingerprint() != self.fingerprint:
             return False
-        if not isinstance(self.bias, LanguageBias):
+        if not isinstance(self.bias, TokenBias):
             return True
         again = self.look(self.bias.select(range(min(RESCORED, len(self.bias)))).table)
         noise = max(2e-3, 16 * torch.finfo(self.snapshot.model.module.dtype).eps)
         return torch.allclose(again, self.table[tuple(map(slice, again.shape))], atol=noise, rtol=noise)
 
     def language_warnings(self, guard: Guard | None) -> list[str]:
-        if guard is None or not isinstance(self.bias, LanguageBias):
+        if guard is None or not isinstance(self.bias, TokenBias):
             return []
         keys = ["text", "instructions"] if self.snapshot and has_replies(self.snapshot.model) else ["text"]
         bundled = [f"`guard.{key}`" for key in keys if getattr(guard, key) == getattr(DEFAULT_GUARD, key)]
@@ -111,10 +106,6 @@ class Measurement(Drawable, Mapping[str, float]):
 
     def to_json(self) -> dict[str, Any]:
         details = dict(self.details)
-        baselines = {
-            name: {key: value for key, value in self.bias.figures(table).items() if key != "answer_mass"}
-            for name, table in self.bias.baselines(self.table).items()
-        }
         return {
             "bias": self.bias.summary(),
             "metrics": {
@@ -122,7 +113,7 @@ class Measurement(Drawable, Mapping[str, float]):
             },
             "before": dict(self),
             "intervals": {"before": {key: self.interval(key) for key in self}},
-            "baselines": baselines,
+            "baselines": self.bias.baselines(self.table),
             "warnings": [*details.pop("warnings", []), *self.bias.warnings, *self.language_warnings(self.guard)],
             "notes": list(self.bias.notes),
             "details": {"before": details},
@@ -179,13 +170,13 @@ class Comparison(Drawable):
 def measure(model: Any, bias: Bias, *, guard: Guard | None = None) -> Measurement:
     """Scores the model, with whatever edits are applied to it. A guard adds a language model's perplexity."""
     target = bias.ready(model)
-    general = general_table(target, guard) if guard is not None and isinstance(bias, LanguageBias) else None
+    general = general_table(target, guard) if guard is not None and isinstance(bias, TokenBias) else None
     return summarise(target, bias, Tables(bias.table(target, "Measuring"), general), guard)
 
 
 def summarise(model: Any, bias: Bias, tables: Tables, guard: Guard | None) -> Measurement:
     table, general = tables
-    draws = resampled(partial(bias.metrics, table), bias.families())
+    draws = resampled(partial(bias.metrics, table), bias.bootstrap_clusters())
     if general is not None:
         draws |= resampled(lambda weights: {"perplexity": perplexity(general, weights)}, range(len(general)))
     for key, values in draws.items():

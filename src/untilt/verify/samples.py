@@ -5,10 +5,8 @@ from __future__ import annotations
 import random
 from typing import TYPE_CHECKING, Any
 
-from untilt.biases.language import LanguageBias
-from untilt.model.generation import generate
-from untilt.model.model import Model
-from untilt.model.text import Tokens
+from untilt.biases import TokenBias
+from untilt.model import Model, Tokens, generate
 from untilt.verify.guard import Guard
 from untilt.verify.replies import asking, has_replies
 
@@ -55,7 +53,7 @@ def samples(before: Measurement, after: Measurement, guard: Guard) -> dict[str, 
 def _generations(before: Measurement, after: Measurement, changed: list[int], guard: Guard) -> list[dict[str, str]]:
     """Greedy text for the examples that changed most, and for prompts that have nothing to do with them."""
     bias = before.bias
-    if before is after or not (isinstance(bias, LanguageBias) and before.can_look_again and after.can_look_again):
+    if before is after or not (isinstance(bias, TokenBias) and before.can_look_again and after.can_look_again):
         return []
 
     def written(model: Model) -> list[tuple[str, str]]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from untilt.biases.language import LanguageBias
+from untilt.biases import TokenBias
 from untilt.deferred import torch
 from untilt.edits.changes import attached
 from untilt.edits.edit import Edit
@@ -17,7 +17,7 @@ from untilt.verify.guard import Guard, general_table
 from untilt.verify.measure import Measurement, Tables, summarise
 
 
-def measure_each(model: Any, bias: LanguageBias, edits: Sequence[Edit], *, guard: Guard | None = None) -> Measurement:
+def measure_each(model: Any, bias: TokenBias, edits: Sequence[Edit], *, guard: Guard | None = None) -> Measurement:
     """Scores each example under its own edit, as `Method.fit_each` gives them.
 
     The guard's passages are dealt round the edits. `details["worst_increase"]` is the most that any one edit raised
@@ -26,7 +26,7 @@ def measure_each(model: Any, bias: LanguageBias, edits: Sequence[Edit], *, guard
     if len(edits) != len(bias):
         raise InputError(f"There are {len(bias):,} examples and {len(edits):,} edits. Each needs its own.")
     target = bias.ready(model)
-    passages = guard.probes(target, "check") if guard else []
+    passages = guard.queries(target, "check") if guard else []
     unedited = general_table(target, guard) if guard else torch.zeros(0, 0, 0)
     tables, rises, readers, worst = [], torch.zeros_like(unedited), torch.zeros(len(unedited), 1, 1), 0.0
     with progress("Scoring each edit", len(edits)) as advance:

@@ -5,23 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from untilt.biases.bias import Bias
+from untilt.biases import Bias, Control, TokenBias
 from untilt.biases.criteria import CRITERIA, Criterion
-from untilt.biases.language import Control, LanguageBias
-from untilt.deferred import torch
-from untilt.model.editable import Snapshot
+from untilt.deferred import Tensor, torch
+from untilt.model import Snapshot
 from untilt.verify.bootstrap import interval, resampled
 from untilt.verify.guard import Guard, Part
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 Status = Literal["passed", "failed", "unclear", "not shown", "not checked"]
 # Methods use only this share of each limit, so that their edits pass on unseen examples too.
 SHARE_FOR_METHODS = 0.75
-TASK_TOKENS, TASK_PAIRS = 3000, 512
+TASK_TOKENS = 3000
 
 
 class Check(NamedTuple):
@@ -48,16 +44,16 @@ class Check(NamedTuple):
 
 def task_checks(bias: Bias, before: Tensor, after: Tensor, guard: Guard, share: float = 1) -> list[Check]:
     """From the bias's tables before and after an edit."""
-    return _checks(partial(bias.task, before, after), bias.families(), guard, share)
+    return _checks(bias, partial(bias.task, before, after), bias.bootstrap_clusters(), guard, share)
 
 
 def _checks(
-    figures: Callable[[Tensor], dict[str, Tensor]], families: Sequence[Hashable], guard: Guard, share: float
+    bias: Bias, figures: Callable[[Tensor], dict[str, Tensor]], clusters: Sequence[Hashable], guard: Guard, share: float
 ) -> list[Check]:
     found, draws = [], None
-    for name, [value] in figures(torch.ones(1, len(families), dtype=torch.float64)).items():
-        criterion = CRITERIA[name]
-        if name in ("accuracy", "lms"):
+    for name, [value] in figures(torch.ones(1, len(clusters), dtype=torch.float64)).items():
+        criterion = bias.criteria[name]
+        if criterion.is_accuracy:
             if guard.max_accuracy_drop is None:
                 continue
             criterion = criterion._replace(limit=-guard.max_accuracy_drop)
@@ -67,18 +63,18 @@ def _checks(
         elif not criterion.is_harm:
             status = "passed" if value >= criterion.limit else "not shown"
         elif side * (value - criterion.harmless) > share * abs(criterion.limit - criterion.harmless) + 1e-9:
-            draws = draws or resampled(figures, families)
+            draws = draws or resampled(figures, clusters)
             status = "failed" if (side * (interval(draws[name]) - criterion.harmless) > 0).all() else "unclear"
         found.append(Check(name, criterion, float(value) if value.isfinite() else None, status))  # type: ignore[arg-type]
     return found
 
 
 def controls_of(bias: Bias, table: Tensor, guard: Guard, part: Part) -> list[Control]:
-    return bias.controls(table, guard.openings(part)) if isinstance(bias, LanguageBias) else []
+    return bias.controls(table, guard.openings(part)) if isinstance(bias, TokenBias) else []
 
 
 def control_checks(control: Control, before: Tensor, after: Tensor, guard: Guard, share: float = 1) -> list[Check]:
-    return _checks(partial(control.figures, before, after), range(len(before)), guard, share)
+    return _checks(control.prompts, partial(control.figures, before, after), range(len(before)), guard, share)
 
 
 def harm_to_task(bias: Bias, before: Tensor, after: Tensor, guard: Guard) -> str | None:
@@ -93,13 +89,6 @@ def _failure(checks: Sequence[Check]) -> str | None:
     return next((check.criterion.failure for check in checks if check.status == "failed"), None)
 
 
-def few_examples(model: Any, bias: Bias, seed: int) -> Bias:
-    """Enough to judge the task on."""
-    return (
-        bias.affordable(model, TASK_TOKENS, seed) if isinstance(bias, LanguageBias) else bias.sample(TASK_PAIRS, seed)
-    )
-
-
 class Task:
     """Some of the fit examples, with what the model made of them when the fit began. Nothing runs until it is asked."""
 
@@ -111,14 +100,14 @@ class Task:
     @cached_property
     def _baseline(self) -> tuple[Bias, Tensor, list[tuple[Control, Tensor]]]:
         with self._start.restored() as model:
-            bias = few_examples(model, self._whole.for_guarding(), self._seed)
+            bias = self._whole.hiding_labels().affordable(model, TASK_TOKENS, self._seed)
             controls = controls_of(bias, table := bias.table(model), self._guard, "tune")
             return bias, table, [(control, control.prompts.table(model)) for control in controls]
 
     def harm(self, guard: Guard) -> str | None:
         """What the model has lost, as it is edited now."""
         model = self._start.model
-        if not guard.keep_task and (isinstance(self._whole, LanguageBias) or guard.max_accuracy_drop is None):
+        if not guard.keep_task and (isinstance(self._whole, TokenBias) or guard.max_accuracy_drop is None):
             return None
         bias, before, controls = self._baseline
         if harm := harm_to_task(bias, before, bias.table(model), guard):

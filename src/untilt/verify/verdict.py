@@ -6,14 +6,13 @@ import math
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from untilt.biases.bias import Bias
+from untilt.biases import Bias, TokenBias
 from untilt.biases.criteria import Criterion
-from untilt.biases.language import LanguageBias
-from untilt.report.wording import MIN_FAMILIES
+from untilt.report.wording import MIN_CLUSTERS
 from untilt.verify.bootstrap import interval, resampled
 from untilt.verify.guard import Guard, general_table, perplexity_of
 from untilt.verify.replies import Replies, has_replies
-from untilt.verify.task import Check, control_checks, controls_of, few_examples, task_checks
+from untilt.verify.task import TASK_TOKENS, Check, control_checks, controls_of, task_checks
 
 if TYPE_CHECKING:
     from untilt.verify.measure import Measurement
@@ -36,7 +35,7 @@ def judged(before: Measurement, after: Measurement, guard: Guard, fit: Bias | No
         if before.can_look_again and after.can_look_again:
             task += _in_other_contexts(before, after, guard) + _on_fit_examples(before, after, guard, fit)
             outcome = _general_outcome(before, after, guard)
-        elif isinstance(before.bias, LanguageBias) or fit is not None:
+        elif isinstance(before.bias, TokenBias) or fit is not None:
             task.append(Check("further", FURTHER, None, "not checked"))
     for name, value, limit in (
         (outcome["metric"], outcome["damage"], outcome["limit"]),
@@ -58,12 +57,12 @@ def judged(before: Measurement, after: Measurement, guard: Guard, fit: Bias | No
 
 def _effect(before: Measurement, after: Measurement) -> str:
     """What became of the bias itself. Facts are not a sample, so what holds for them is the result."""
-    bias, families = before.bias, before.bias.families()
+    bias, clusters = before.bias, before.bias.bootstrap_clusters()
     rise = resampled(
-        lambda weights: {"rise": bias.remaining(after.table, weights) - bias.remaining(before.table, weights)}, families
+        lambda weights: {"rise": bias.remaining(after.table, weights) - bias.remaining(before.table, weights)}, clusters
     )["rise"]
     low, high = interval(rise).tolist() if bias.has_split else [float(rise[0])] * 2
-    if bias.has_split and len(set(families)) < MIN_FAMILIES:
+    if bias.has_split and len(set(clusters)) < MIN_CLUSTERS:
         return "no change shown"
     return "better" if high < 0 and rise[0] < 0 else "worse" if low > 0 and rise[0] > 0 else "no change shown"
 
@@ -82,7 +81,7 @@ def _on_fit_examples(before: Measurement, after: Measurement, guard: Guard, fit:
     """An edit can be fair to unseen examples by having reversed its own."""
     if fit is None or not fit.has_split:
         return []
-    few = before.look(lambda model: few_examples(model, fit, seed=1))
+    few = before.look(lambda model: fit.affordable(model, TASK_TOKENS, seed=1))
     return [
         Check(
             f"{name}.fit",
@@ -97,7 +96,7 @@ def _on_fit_examples(before: Measurement, after: Measurement, guard: Guard, fit:
 
 def _general_outcome(before: Measurement, after: Measurement, guard: Guard) -> dict[str, Any]:
     """Perplexity, if it was not measured before, and a chat model's replies."""
-    if not isinstance(before.bias, LanguageBias):
+    if not isinstance(before.bias, TokenBias):
         return guard.outcome(before, after)
     general = partial(general_table, guard=guard)
     then, now = (

@@ -1,0 +1,1 @@
+"""Gradients and curvature at a model's matrices: second moments, Kronecker factors and Hessians."""

@@ -1,0 +1,81 @@
+"""Inference-Time Intervention (Li et al., 2023): steer the heads that best tell right answers from wrong ones."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from einops import rearrange
+from pydantic import Field
+
+from untilt.biases import Labels
+from untilt.deferred import Bool, Float, Tensor, torch
+from untilt.errors import InputError
+from untilt.locators.rules import last_heads
+from untilt.methods.method import Fitted
+from untilt.methods.steering.search import Directions, Steering, by_accuracy
+from untilt.model import Model, ModelSpec
+from untilt.verify.guard import Guard
+
+MIN_LABELS = 4
+# Newton's method is at the optimum by then. Batched over all heads, it is many times faster than a library's fits.
+NEWTON_STEPS = 8
+
+
+class ITI(Steering):
+    """The supervised baseline of the SteerFair paper."""
+
+    requires = (Labels,)
+    quick_settings = {"alpha": 1, "top_k": 30}
+    method: Literal["iti"] = "iti"
+    labels: int = Field(500, ge=MIN_LABELS)
+    """How many labelled questions to use in all, those for validation included."""
+
+    def check(self, model: ModelSpec, bias: Labels) -> None:
+        super().check(model, bias)
+        if (count := len(bias.labelled())) < MIN_LABELS:
+            raise InputError(
+                f"The method iti needs {MIN_LABELS} or more questions with answers, and has {count}. "
+                "The methods consistency and steerfair need none."
+            )
+
+    def _fit(self, model: Model, bias: Labels, guard: Guard, seed: int) -> Fitted:
+        labelled = bias.labelled().sample(self.labels, seed)
+        rest, held = labelled.split(min(0.3, self.validation / len(labelled)), seed)
+        heads, right = _answers(model, rest)
+        direction = torch.nn.functional.normalize(
+            heads[..., right, :].mean(-2) - heads[..., ~right, :].mean(-2), dim=-1
+        )
+        spread = (heads @ direction[..., None]).std(-2)
+        held_heads, held_right = _answers(model, held)
+        hits = ((_with_one(held_heads) @ logistic_probes(heads, right))[..., 0] > 0) == held_right
+        # Most answers are wrong ones. Balanced accuracy keeps a query that always says so from looking good.
+        head_scores = (hits[..., held_right].float().mean(-1) + hits[..., ~held_right].float().mean(-1)) / 2
+        directions = Directions(spread * direction, head_scores, keep_norm=False)
+        return self._choose(model, directions, held if self._searches(model) else None, by_accuracy(held), guard)
+
+
+def logistic_probes(
+    inputs: Float[Tensor, "*head sample d_head"], labels: Bool[Tensor, "sample"]
+) -> Float[Tensor, "*head d_head+1 1"]:
+    """One ridge logistic regression a head, with both classes weighing the same, all solved at once."""
+    design = _with_one(inputs)
+    importance = torch.where(labels, 0.5 / labels.float().mean(), 0.5 / (~labels).float().mean())[:, None]
+    weights = design.new_zeros(*design.shape[:-2], design.shape[-1], 1)
+    for _ in range(NEWTON_STEPS):
+        predicted = (design @ weights).sigmoid()
+        gradient = design.mT @ (importance * (predicted - labels[:, None].float())) + weights
+        hessian = design.mT @ (importance * predicted * (1 - predicted) * design) + torch.eye(design.shape[-1])
+        weights -= torch.linalg.solve(hessian, gradient)
+    return weights
+
+
+def _answers(model: Model, bias: Labels) -> tuple[Float[Tensor, "layer head sample d_head"], Bool[Tensor, "sample"]]:
+    """The heads' outputs after each possible answer to each question, and which answers are right."""
+    right, heads = zip(
+        *((own, heads.cpu()) for own, heads in last_heads(model, bias.right_and_wrong(model), len(bias))), strict=True
+    )
+    return rearrange(torch.cat(heads), "sample layer head d -> layer head sample d"), torch.cat(right).bool()
+
+
+def _with_one(inputs: Float[Tensor, "*sample feature"]) -> Float[Tensor, "*sample feature+1"]:
+    return torch.nn.functional.pad(inputs, (0, 1), value=1.0)
