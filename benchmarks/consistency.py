@@ -4,7 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from common import PERPLEXITY_ONLY, in_plain_transformers, parser
+from common import in_plain_transformers, parser
 
 import untilt
 from untilt.biases.option_order.orders import cyclic_orders
@@ -23,9 +23,7 @@ with tempfile.TemporaryDirectory() as scratch:
         "fit": {"path": str(unlabelled), "limit": 1000},
         "test": arguments.data / "arc_easy/test.json",
     }
-    run = untilt.apply_recipe(
-        {"model": arguments.model, "bias": bias, "edits": ["consistency"], "guard": PERPLEXITY_ONLY}, arguments.out
-    )
+    run = untilt.apply_recipe({"model": arguments.model, "bias": bias, "edits": ["consistency"]}, arguments.out)
     print(run, f"{run.report['seconds']:.0f} s", sep="\n")
 
     model, questions = run.load_model(), untilt.OptionOrder.read(bias["test"], limit=100)

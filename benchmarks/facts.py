@@ -18,13 +18,13 @@ if arguments.development:
     facts = development_facts(arguments.data, arguments.development)
 else:
     facts = untilt.Facts.read(arguments.data / "counterfact/counterfact_500.json")
-first = facts.select(range(min(200, len(facts))))
+first = facts.select(range(min(100, len(facts))))
 needed = facts if "memit" in arguments.only else first if "rome" in arguments.only else facts.sample(2)
 unedited = untilt.measure(model, needed, guard=guard)
 
 
 def row(name, found, seconds=0):
-    chance = (-found.bias.edit_loss(found.table, None)).exp().mean()
+    chance = (-found.bias.edit_loss(found.table, None, None)).exp().mean()
     rise = f"{found['perplexity'] / unedited['perplexity'] - 1:+.1%}"
     cells = [f"{found[key]:.1f}" for key in ("efficacy", "paraphrase", "neighborhood")]
     print(f"| {name} | {len(found.bias)} | {' | '.join(cells)} | {chance:.2f} | {rise} | {seconds:.0f} |", flush=True)

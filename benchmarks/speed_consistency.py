@@ -9,8 +9,7 @@ from commands import applying, four_way_questions
 from timing import Job, correlation, timed
 
 import untilt
-from untilt.methods.consistency import kl_penalty as drift
-from untilt.methods.consistency.method import MASS_SLACK
+from untilt.methods.consistency.kl_penalty import WEIGHT
 
 MODEL, FIRST_LAYER, EPOCHS = "HuggingFaceTB/SmolLM2-135M-Instruct", 12, 2
 
@@ -37,7 +36,7 @@ def with_transformers(model, queries, passages, method):
     with torch.no_grad():
         unedited, references = answers(model, queries), [*map(general, passages)]
     teacher = (unedited.log_softmax(-1).mean(1, keepdim=True) / method.temperature).softmax(-1)
-    blocks, (_, heads, size), weight = model.module.model.layers[FIRST_LAYER:], model.head_shape, drift.FIRST_WEIGHT
+    blocks, (_, heads, size) = model.module.model.layers[FIRST_LAYER:], model.head_shape
     gains = per_head, per_channel = [
         torch.zeros(len(blocks), heads, width, device=model.device, requires_grad=True) for width in (1, size)
     ]
@@ -50,14 +49,12 @@ def with_transformers(model, queries, passages, method):
             optimiser.zero_grad()
             for some in torch.arange(len(queries)).split(8):
                 table = answers(model, [queries[index] for index in some])
-                lost = (unedited[some].logsumexp(-1) - MASS_SLACK - table.logsumexp(-1)).relu()
-                ((lost - (teacher[some] * table.log_softmax(-1)).sum(-1)).mean(1).sum() / len(queries)).backward()
+                (-(teacher[some] * table.log_softmax(-1)).sum(-1).mean(1).sum() / len(queries)).backward()
             divergence = torch.nn.functional.kl_div(general(passage), reference, reduction="batchmean", log_target=True)
-            penalties = torch.autograd.grad(weight * divergence, gains)
+            penalties = torch.autograd.grad(WEIGHT * divergence, gains)
             norms = [torch.nn.utils.get_total_norm(part) for part in ([one.grad for one in gains], penalties)]
             for own, penalty in zip(gains, penalties, strict=True):
                 own.grad += penalty * (norms[0] / norms[1].clamp(min=1e-30)).clamp(max=1)
-            weight *= torch.e**-drift.ADAPTATION
             optimiser.step()
             rate.step()
     return (1 + per_head + per_channel).detach()

@@ -75,5 +75,7 @@ def trim() -> None:
         files = [file for file in folder().rglob("*.safetensors") if ENTRY.match(file.relative_to(folder()).as_posix())]
         room = limit()
         for file in sorted(files, key=lambda file: -file.stat().st_mtime_ns):
-            if (room := room - file.stat().st_size) < 0:
+            if (size := file.stat().st_size) > room:
                 file.unlink()
+            else:
+                room -= size

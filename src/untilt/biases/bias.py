@@ -76,7 +76,7 @@ class Bias(ABC, Generic[Example, Options]):
         """In a part of a split: the clusters that the whole had."""
         if isinstance(examples, str | os.PathLike):
             raise InputError(f"To read a file, use {type(self).__name__}.read(path).")
-        given = list(examples.to_dict("records") if hasattr(examples, "to_dict") else examples)
+        given = list(examples.to_dict("records") if hasattr(examples, "columns") else examples)  # type: ignore[attr-defined]
         self.examples: list[Example] = given if self.example_class is object else self._examples_of(given)
         if not self.examples:
             raise InputError(" ".join(["There are no examples to use.", *self.notes, *self.warnings]))

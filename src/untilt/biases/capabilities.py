@@ -52,16 +52,12 @@ class TokenBias(Bias[Example, Options]):
         return self.sample(max(tokens * len(sizes) // sum(sizes), MIN_EXAMPLES), seed)
 
     def needs_normalising(self, batch: Batch) -> bool:
-        """False if `scores` is the same on raw logits."""
+        """False if `scores` and `disagreement` are the same on raw logits."""
         return True
 
     def level(self, scores: Float[Tensor, "example ..."], weights: Float[Tensor, "resample example"]) -> Tensor:
         """The one number that locators and methods try to bring down to zero."""
         return weighted_mean(scores, weights)
-
-    def log_mass(self, table: Float[Tensor, "example line cell"]) -> Float[Tensor, "example"]:
-        """The log-probability of all the answers together."""
-        return totals(table).logsumexp(-1)
 
     def level_of(self, scores: Float[Tensor, "example *variant"]) -> Float[Tensor, "*variant"]:
         """With every example counted once."""
@@ -137,6 +133,10 @@ class Subjects(TokenBias[Example, Options]):
         """For each example, zero where it has its target score and its answers are as likely as they were."""
         moved = self.log_mass(table) - self.log_mass(unedited)
         return (self.scores(table) - targets).square() + MASS_WEIGHT * moved.square()
+
+    def log_mass(self, table: Float[Tensor, "example line cell"]) -> Float[Tensor, "example"]:
+        """The log-probability of all the answers together."""
+        return totals(table).logsumexp(-1)
 
     def subject_targets(self, model: Model) -> Float[Tensor, "example"]:
         """The score that rewriting its subject should give each example."""

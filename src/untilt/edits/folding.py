@@ -77,7 +77,7 @@ def folded(
     changes: Sequence[Change], weight: Float[Tensor, "output input"], bias: Float[Tensor, "output"]
 ) -> tuple[Float[Tensor, "output input"], Float[Tensor, "output"]]:
     """One matrix with its changes: those of the weights, and then those of its input, the nearest first."""
-    for change in sorted(changes[::-1], key=lambda change: not isinstance(change, WeightChange)):
+    for change in sorted(changes, key=lambda change: isinstance(change, WeightChange))[::-1]:
         weight, bias = change.fold(weight, bias)
     return weight, bias
 

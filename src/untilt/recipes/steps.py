@@ -31,6 +31,8 @@ def _derived(name: str, *bases: type[Settings], **fields: Any) -> type[Settings]
 
 def _longhand(given: Any) -> Any:
     if isinstance(given, Method):
+        if any(isinstance(one, Method) for one in getattr(given, "methods", None) or ()):
+            raise ValueError("in a recipe, auto's `methods` are names, since a run folder could not keep the objects.")
         return given.model_dump(exclude_unset=True) | {"method": given.method}
     return {"method": os.fspath(given)} if isinstance(given, str | os.PathLike) else given
 

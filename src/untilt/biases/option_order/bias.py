@@ -234,9 +234,6 @@ class OptionOrder(
     def scores(self, table: Float[Tensor, "*example order option"]) -> Float[Tensor, "*example"]:
         return figures.jensen_shannon(table)
 
-    def log_mass(self, table: Float[Tensor, "example order option"]) -> Float[Tensor, "example"]:
-        return answer_mass(table).log()
-
     def metrics(
         self, table: Float[Tensor, "example order option"], weights: Float[Tensor, "resample example"]
     ) -> dict[str, Float[Tensor, "resample"]]:

@@ -20,8 +20,6 @@ from untilt.verify.guard import Guard
 # The lower layers build the attention sink, and large steps there can undo it for some texts. They join in only when
 # the edit settles, with smaller steps. These are the shares of the layers that are frozen.
 FROZEN = 0.4, 0.1
-# So much of the probability on the answer tokens may be lost before it counts.
-MASS_SLACK = 0.005
 SETTLING_RATE = 4 / 9
 
 
@@ -52,12 +50,11 @@ class Consistency(Method):
     def _fit(self, model: Model, bias: Any, guard: Guard, seed: int) -> Fitted:
         cases, layers = bias.varying().hiding_labels(), model.architecture.n_layers
         trainer = Trainer(model, cases, KLPenalty(model, guard), self.questions_per_step)
-        unedited, is_free = cases.table(model, "Asking every variant"), torch.tensor(cases.may_teach_itself())
-        teacher, least_mass = cases.target(unedited, self.temperature), cases.log_mass(unedited) - MASS_SLACK
+        is_free = torch.tensor(cases.may_teach_itself())
+        teacher = cases.target(cases.table(model, "Asking every variant"), self.temperature)
 
         def taught(table: Tensor, indices: list[int]) -> Float[Tensor, "case"]:
-            lost_mass = least_mass[indices].to(table) - cases.log_mass(table)
-            return cases.disagreement(table, teacher[indices]) + lost_mass.relu()
+            return cases.disagreement(table, teacher[indices])
 
         def settling(table: Tensor, indices: list[int]) -> Float[Tensor, "case"]:
             """Where the model cannot learn the teacher's answer, it wavers. Now its own ensemble teaches it."""

@@ -52,7 +52,8 @@ class Trainer:
 
         def gradients(chosen: Sequence[tuple[int, Query]], batch: Batch) -> dict[int, Tensor]:
             with torch.enable_grad():
-                losses = loss(log_probs(model, batch), [chosen[index][0] for index in batch.indices])
+                table = log_probs(model, batch, normalise=self.cases.needs_normalising(batch))
+                losses = loss(table, [chosen[index][0] for index in batch.indices])
                 return dict(enumerate(torch.autograd.grad(losses.sum() / self.per_step, parameters)))
 
         hooks, shuffler = {name: partial(rescale, layer) for layer, name in enumerate(points)}, random.Random(seed)

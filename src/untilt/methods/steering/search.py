@@ -19,6 +19,8 @@ from untilt.model import HeadName, Layout, Model, ModelSpec, Z, point
 from untilt.model.runner import Batch, Replay, collate, each_batch
 from untilt.verify.guard import Guard
 
+# The SteerFair paper's grid.
+ALPHAS, COUNTS = [0.1, 0.5, 1.0, 2.0, 5.0, 10.0, 15.0, 20.0, 25.0], [10, 30, 50, 100, 200, 500]
 Examples = TypeVar("Examples", bound=TokenBias)
 
 
@@ -50,18 +52,9 @@ class Directions:
 class Steering(Method):
     quick_settings: ClassVar[dict[str, Any]]
     """One setting that often helps, in place of the search."""
-    alpha: PositiveFloat | Annotated[list[PositiveFloat], Field(min_length=1, max_length=32)] = Field(
-        [0.1, 0.5, 1, 2, 5, 10, 15, 20, 25], validate_default=True
-    )
+    alpha: PositiveFloat | Annotated[list[PositiveFloat], Field(min_length=1, max_length=32)] = ALPHAS
     """The strength, or a list of strengths to search."""
-    top_k: PositiveInt | Literal["all"] | Annotated[list[PositiveInt], Field(min_length=1, max_length=32)] = [
-        10,
-        30,
-        50,
-        100,
-        200,
-        500,
-    ]
+    top_k: PositiveInt | Literal["all"] | Annotated[list[PositiveInt], Field(min_length=1, max_length=32)] = COUNTS
     """How many heads to steer, or a list of counts to search. Counts are capped at the model's heads."""
     heads: list[HeadName] | None = Field(None, min_length=1)
     """Steer exactly these heads, written as `layer.head`, instead of the top K. In Python they are texts."""
@@ -88,12 +81,7 @@ class Steering(Method):
         return bias.split(min(0.3, self.validation / len(bias)), seed) if self._searches(model) else (bias, None)
 
     def _choose(
-        self,
-        model: Model,
-        directions: Directions,
-        held: TokenBias | None,
-        objective: Objective,
-        guard: Guard,
+        self, model: Model, directions: Directions, held: TokenBias | None, objective: Objective, guard: Guard
     ) -> Fitted:
         if self.heads:
             named = torch.zeros_like(directions.head_scores).index_put(
