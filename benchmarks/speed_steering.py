@@ -60,7 +60,7 @@ def last_heads(bridge, demonstrations):
     return outputs
 
 
-def steerfair_directions(bridge, demonstrations, fit_probes):
+def steerfair_directions(bridge, demonstrations, fit_queries):
     outputs = last_heads(bridge, demonstrations)
     _, layers, heads, size = outputs.shape
     by_rule = outputs.view(-1, 4, layers, heads, size).permute(2, 3, 1, 0, 4).double()
@@ -69,9 +69,9 @@ def steerfair_directions(bridge, demonstrations, fit_probes):
     basis = torch.linalg.qr(axes[..., 0, :].mT.float()).Q
 
     uphill = torch.zeros(layers, heads, size, requires_grad=True)
-    for start in range(0, len(fit_probes), BATCH // 4):
+    for start in range(0, len(fit_queries), BATCH // 4):
         with torch.enable_grad():
-            logs = option_logits(bridge, fit_probes[start : start + BATCH // 4], uphill).log_softmax(-1)
+            logs = option_logits(bridge, fit_queries[start : start + BATCH // 4], uphill).log_softmax(-1)
             (logs.exp() * (logs - logs.exp().mean(1, keepdim=True).log())).sum().backward()
     direction = (basis * torch.einsum("lhdr,lhd->lhr", basis, uphill.grad).sign()[:, :, None]).mean(-1)
 
@@ -87,9 +87,9 @@ def steerfair(bridge, model, bias, method):
     fit, held = bias.split(0.3)
     picks = [(order, position) for order in cyclic_orders(fit.examples[0]) for position in range(4)]
     demonstrations = [fit.format(model, question).answered(question, picks) for question in fit.examples]
-    fit_probes, held_queries = list(fit.sample(64).queries(model)), list(held.queries(model))
+    fit_queries, held_queries = list(fit.sample(64).queries(model)), list(held.queries(model))
     with torch.no_grad(), model.device:
-        (direction, rank), fit_s = timed(steerfair_directions, bridge, demonstrations, fit_probes)
+        (direction, rank), fit_s = timed(steerfair_directions, bridge, demonstrations, fit_queries)
         agreements, search_s = in_part(agreement, range(len(grid := [*product(method.top_k, method.alpha)])), every=13)
     return agreements, fit_s + search_s
 
@@ -103,7 +103,7 @@ def iti(bridge, model, bias):
     def fitted():
         heads, held_heads = (last_heads(bridge, some).flatten(1, 2).cpu() for some in (queries, held_queries))
         for head in range(heads.shape[1]):  # with all heads steered this ranks nothing, but untilt does it too
-            probe = LogisticRegression(class_weight="balanced").fit(heads[:, head], right)
+            probe = LogisticRegression().fit(heads[:, head], right)
             probe.score(held_heads[:, head], held_right)
         direction = torch.nn.functional.normalize(heads[right].mean(0) - heads[~right].mean(0), dim=-1)
         return direction * (heads * direction).sum(-1, keepdim=True).std(0)

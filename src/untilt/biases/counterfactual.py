@@ -6,7 +6,7 @@ import hashlib
 import random
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from untilt.biases.bias import Guess, same_text, shared_passages
 from untilt.biases.classifier_pairs import ClassifierPairs
@@ -21,9 +21,6 @@ from untilt.deferred import pandas, torch
 from untilt.errors import InputError, suggest
 from untilt.model import ClassifierSpec, modality_of_input
 from untilt.settings import Settings
-
-if TYPE_CHECKING:
-    pass
 
 
 class CounterfactualOptions(Settings):

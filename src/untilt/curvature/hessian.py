@@ -14,6 +14,7 @@ from untilt.model import Classifier, Reading
 
 # The Hessian of so many takes 800 MB in double precision.
 MAX_PARAMETERS = 10_000
+# Bounds the memory of the outer products.
 EXAMPLES_AT_ONCE = 4096
 
 

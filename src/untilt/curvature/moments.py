@@ -15,7 +15,9 @@ from untilt.model import Model, Tokens
 from untilt.model.runner import Batch, activations, distributions, summed
 from untilt.verify.guard import Guard
 
+# The factors need a backward pass, and their damping hides the noise of so few tokens.
 FACTOR_TOKENS = 8000
+# Keeps the directions that the sample missed from looking harmless.
 GRADIENT_DAMPING = 0.1
 Side = Literal["keys", "gradients"]
 """A matrix's inputs, or the gradients by its outputs."""

@@ -17,6 +17,7 @@ from untilt.deferred import Float, Tensor, pandas, torch
 from untilt.model import Classifier, modality_of_input, open_image
 from untilt.report.drawable import Drawable
 
+# Just enough to invert a softmax's Hessian, which is singular. Kronecker factors are rougher, and get more.
 DAMPING = 1e-3
 KRONECKER_DAMPING = 0.1
 SHOWN = 10

@@ -19,6 +19,7 @@ from untilt.locators.tracing import Trace, trace
 from untilt.settings import Settings
 from untilt.verify.guard import DEFAULT_GUARD, Guard
 
+# These budgets keep `locate` to a few minutes on a CPU.
 SCAN_TOKENS = 4096
 MIN_TRACED = 4
 CURVE_HEADS = 10

@@ -21,7 +21,9 @@ from untilt.verify.bootstrap import interval, resampled
 from untilt.verify.guard import Guard
 
 Replacement = Literal["mean", "zero", "patch"]
+# A mean settles on little text.
 MEAN_TOKENS = 2048
+# A gradient's ranking is rough, so more heads are measured exactly than are reported as leaders.
 VERIFIED = 24
 CERTAIN_LEADERS = 10
 

@@ -8,6 +8,7 @@ from untilt.deferred import torch
 from untilt.locators.tracing import trace
 from untilt.model import Model
 
+# Only one layer is read off the mean trace.
 TRACED = 16
 
 

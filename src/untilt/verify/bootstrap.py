@@ -20,8 +20,8 @@ def resampled(
 
     Whole clusters are drawn. The draws depend on nothing else, so subtracting two results gives a paired bootstrap.
     """
-    numbers = {family: number for number, family in enumerate(dict.fromkeys(clusters))}
-    members, generator = torch.tensor([numbers[family] for family in clusters]), torch.Generator().manual_seed(0)
+    numbers = {cluster: number for number, cluster in enumerate(dict.fromkeys(clusters))}
+    members, generator = torch.tensor([numbers[cluster] for cluster in clusters]), torch.Generator().manual_seed(0)
     parts = [figures(torch.ones(1, len(members), dtype=torch.float64))]
     for rows in torch.arange(RESAMPLES).split(max(MAX_WEIGHTS // len(members), 1)):
         drawn = torch.randint(len(numbers), (len(rows), len(numbers)), generator=generator)

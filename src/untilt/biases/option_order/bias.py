@@ -32,8 +32,6 @@ from untilt.model import Model, ModelSpec, Query, View
 from untilt.model.runner import Batch
 from untilt.settings import Settings
 
-# A position that fewer questions have would add a rule made of noise.
-MIN_SHARE_OF_QUESTIONS = 0.1
 METRICS = {
     "accuracy": Metric("% right, averaged over the positions of the right answer", "high", 1),
     "order_std": Metric("how much accuracy depends on that position", "low", 3),
@@ -198,10 +196,8 @@ class OptionOrder(
 
     def demonstrations(self, model: Model) -> Iterator[Demonstrations]:
         """Rule j is "always pick position j"."""
-        counts = sorted((len(question.options) for question in self.examples), reverse=True)
-        rules = counts[int(MIN_SHARE_OF_QUESTIONS * len(counts))]
         for question in self.examples:
-            picks = [(order, at) for order in cyclic_orders(question) for at in range(min(len(order), rules))]
+            picks = [(order, at) for order in cyclic_orders(question) for at in range(len(order))]
             yield Demonstrations(self.format(model, question).answered(question, picks), [at for _, at in picks])
 
     def right_and_wrong(self, model: Model) -> Iterator[Demonstrations]:

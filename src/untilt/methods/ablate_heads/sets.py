@@ -15,6 +15,7 @@ from untilt.model import Head, Model, Z, point
 from untilt.progress import progress
 from untilt.verify.guard import Guard
 
+# A longer list is no longer an edit that one can read.
 MAX_HEADS = 32
 # Each refusal costs a pass over the guard, and the later candidates remove the least.
 MAX_REFUSED = 12

@@ -20,6 +20,7 @@ from untilt.verify.guard import Guard
 # The lower layers build the attention sink, and large steps there can undo it for some texts. They join in only when
 # the edit settles, with smaller steps. These are the shares of the layers that are frozen.
 FROZEN = 0.4, 0.1
+# At the full rate, settling cost SmolVLM 13 points of accuracy.
 SETTLING_RATE = 4 / 9
 
 

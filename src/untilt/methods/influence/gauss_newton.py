@@ -102,21 +102,19 @@ class TextProblem:
         Args:
             scores: A first guess at where they end up.
         """
-        margins = torch.zeros(len(self.bias), dtype=torch.float64)
         for _ in range(PROJECTIONS):
-            weights = dual.solved(self._targets(scores, margins) - start)
+            weights = dual.solved(self._targets(scores) - start)
             scores, earlier = start + dual.gram @ weights, scores
-            margins += self.bias.imbalance(scores[: len(self.bias)]) / 2
             if torch.allclose(scores, earlier):
                 break
         return weights
 
-    def _targets(self, scores: Float[Tensor, "row"], margins: Tensor | float) -> Float[Tensor, "row"]:
+    def _targets(self, scores: Float[Tensor, "row"]) -> Float[Tensor, "row"]:
         before, invariant = self.linear.values.tensor_split([len(self.bias)])
-        return torch.cat([self.bias.targets(before, scores[: len(before)] + margins) - margins, invariant])
+        return torch.cat([self.bias.targets(before, scores[: len(before)]), invariant])
 
     def _miss(self, scores: Float[Tensor, "row"]) -> float:
-        return float((self._targets(scores, 0) - scores).norm())
+        return float((self._targets(scores) - scores).norm())
 
     def _short_of_reversal(self, most: float, before: Float[Tensor, "example"], reached: Tensor) -> float:
         """The greatest strength at which no group of examples has crossed over to the other side."""

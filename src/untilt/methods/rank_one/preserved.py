@@ -14,6 +14,7 @@ from untilt.model import ModelSpec, Prompt, Query
 NAMES = tuple("Anna Brazil Carlos Central Denver Irish Kumar Morgan Polish Royal Sony Tokyo".split())  # noqa: SIM905
 # A key is taken at the start of a text, and within one.
 LEADS = ("", "It was late. ")
+# For each end of a name. Each adds a key to the solve.
 LOOK_ALIKES_EACH = 2
 # Many subjects keep each other apart, and leave little room for more keys.
 MAX_LOOK_ALIKES = 256

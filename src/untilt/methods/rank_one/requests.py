@@ -6,14 +6,10 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import TYPE_CHECKING
 
 from untilt.biases import Subjects, members, same_text
 from untilt.model import Model, Prompt, Query, shared_length
 from untilt.verify.guard import Guard
-
-if TYPE_CHECKING:
-    pass
 
 # A subject ends at the last token that differs when another takes its place. Two, in case it ends like one of them.
 OTHER_SUBJECTS = ("house", "river")

@@ -16,6 +16,7 @@ from untilt.methods.steering.search import Directions, Steering, by_accuracy
 from untilt.model import Model, ModelSpec
 from untilt.verify.guard import Guard
 
+# Some to fit the probes on, and one to rank them by.
 MIN_LABELS = 4
 # Newton's method is at the optimum by then. Batched over all heads, it is many times faster than a library's fits.
 NEWTON_STEPS = 8
@@ -48,23 +49,20 @@ class ITI(Steering):
         spread = (heads @ direction[..., None]).std(-2)
         held_heads, held_right = _answers(model, held)
         hits = ((_with_one(held_heads) @ logistic_probes(heads, right))[..., 0] > 0) == held_right
-        # Most answers are wrong ones. Balanced accuracy keeps a query that always says so from looking good.
-        head_scores = (hits[..., held_right].float().mean(-1) + hits[..., ~held_right].float().mean(-1)) / 2
-        directions = Directions(spread * direction, head_scores, keep_norm=False)
+        directions = Directions(spread * direction, hits.float().mean(-1), keep_norm=False)
         return self._choose(model, directions, held if self._searches(model) else None, by_accuracy(held), guard)
 
 
 def logistic_probes(
     inputs: Float[Tensor, "*head sample d_head"], labels: Bool[Tensor, "sample"]
 ) -> Float[Tensor, "*head d_head+1 1"]:
-    """One ridge logistic regression a head, with both classes weighing the same, all solved at once."""
+    """One ridge logistic regression a head, all solved at once."""
     design = _with_one(inputs)
-    importance = torch.where(labels, 0.5 / labels.float().mean(), 0.5 / (~labels).float().mean())[:, None]
     weights = design.new_zeros(*design.shape[:-2], design.shape[-1], 1)
     for _ in range(NEWTON_STEPS):
         predicted = (design @ weights).sigmoid()
-        gradient = design.mT @ (importance * (predicted - labels[:, None].float())) + weights
-        hessian = design.mT @ (importance * predicted * (1 - predicted) * design) + torch.eye(design.shape[-1])
+        gradient = design.mT @ (predicted - labels[:, None].float()) + weights
+        hessian = design.mT @ (predicted * (1 - predicted) * design) + torch.eye(design.shape[-1])
         weights -= torch.linalg.solve(hessian, gradient)
     return weights
 
