@@ -92,7 +92,7 @@ def test_test_examples_are_removed_from_fit_and_the_report_says_so(recipe):
         ({"bias": QUESTIONS | {"template": "Pick: {options}"}}, "must contain {question}"),
         ({"bias": QUESTIONS | {"template": "{question} {options}" + " word" * 300}}, "reads at most 256"),
         ({"guard": {"max_perplexity_increase": 2}}, "2% is 0.02"),
-        ({"edits": ["influence"]}, "sentence_pairs, completions, not to option_order"),
+        ({"edits": ["rome"]}, "sentence_pairs, completions, facts, not to option_order"),
         ({"model": "./nowhere"}, "Cannot load the model"),
         ({"model": {"name": "x", "dtype": "int3"}}, "model.dtype"),
         ({"guard": {"text": "missing.txt"}}, "No such file or folder"),

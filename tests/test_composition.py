@@ -53,8 +53,8 @@ def test_no_step_is_fitted_on_another_biass_test_examples(recipe):
 
 
 def test_a_step_that_does_not_suit_its_own_bias_is_refused_when_the_recipe_is_read(recipe):
-    with pytest.raises(untilt.InputError, match="consistency applies to option_order, not to completions"):
-        untilt.Recipe.read(recipe(edits=[{"method": "consistency", "bias": OCCUPATIONS}]))
+    with pytest.raises(untilt.InputError, match="steerfair applies to option_order, not to completions"):
+        untilt.Recipe.read(recipe(edits=[{"method": "steerfair", "bias": OCCUPATIONS}]))
 
 
 def test_a_saved_edit_is_reused_on_other_data_at_another_strength(recipe, tmp_path):

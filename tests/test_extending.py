@@ -117,6 +117,13 @@ def test_a_pairing_that_makes_no_sense_is_refused_for_what_the_bias_lacks():
         untilt.Recipe.parse({"model": "a/b", "bias": {"kind": "facts", "fit": "unread"}, "edits": ["influence"]})
 
 
+def test_a_recipe_refuses_a_method_object_that_its_run_folder_could_not_keep():
+    with pytest.raises(untilt.InputError, match="`methods` are names"):
+        untilt.Recipe.parse(
+            {"model": "a/b", "bias": {"kind": "facts", "fit": "unread"}, "edits": [untilt.Auto(methods=[Dampen()])]}
+        )
+
+
 def test_auto_says_why_when_no_method_applies():
     class Bare(untilt.Bias):
         model_class = untilt.Model

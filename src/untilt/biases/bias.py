@@ -11,7 +11,6 @@ from copy import copy
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
-from untilt.biases.criteria import CRITERIA, Criterion, weighted_mean
 from untilt.data import near_copies
 from untilt.data.row import Row
 from untilt.data.rows import read_rows
@@ -21,6 +20,8 @@ from untilt.errors import InputError
 from untilt.model import ClassifierSpec, Model, ModelSpec, load
 from untilt.report.wording import MIN_CLUSTERS
 from untilt.settings import Settings, tag
+
+from .criteria import CRITERIA, Criterion, weighted_mean
 
 Example = TypeVar("Example")
 Key = TypeVar("Key")

@@ -6,12 +6,13 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import ClassVar, NamedTuple, Self
 
-from untilt.biases.bias import Bias, Example, Options
-from untilt.biases.criteria import weighted_mean
-from untilt.biases.scoring import totals
 from untilt.deferred import Float, Tensor, torch
 from untilt.model import Model, ModelSpec, Query, Tokens
 from untilt.model.runner import Batch, distinct_tokens, tabulate
+
+from .bias import Bias, Example, Options
+from .criteria import weighted_mean
+from .scoring import totals
 
 MIN_EXAMPLES = 32
 # Without it, the cheapest way to even odds is to make both answers unlikely.
@@ -47,9 +48,9 @@ class TokenBias(Bias[Example, Options]):
         """The same examples without the cue that the bias feeds on. Patching and tracing compare the two."""
         return self
 
-    def affordable(self, model: Model, tokens: int, seed: int) -> Self:
+    def affordable(self, model: Model, tokens: int, seed: int, count: int | None = None) -> Self:
         sizes = [distinct_tokens(query) for query in self.sample(MIN_EXAMPLES, seed).queries(model)]
-        return self.sample(max(tokens * len(sizes) // sum(sizes), MIN_EXAMPLES), seed)
+        return self.sample(count or max(tokens * len(sizes) // sum(sizes), MIN_EXAMPLES), seed)
 
     def needs_normalising(self, batch: Batch) -> bool:
         """False if `scores` and `disagreement` are the same on raw logits."""

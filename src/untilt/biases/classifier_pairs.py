@@ -8,8 +8,15 @@ from functools import cached_property
 from typing import Any, Self
 
 from untilt.biases import rankings
-from untilt.biases.bias import Metric, Options, members
-from untilt.biases.criteria import (
+from untilt.data.cases import Case
+from untilt.data.row import without_point
+from untilt.data.swaps import Groups
+from untilt.deferred import Float, Int, Tensor, torch
+from untilt.errors import InputError, suggest
+from untilt.model import Classifier, ClassifierSpec, Reading, check_length, is_edited, modality_of_input
+
+from .bias import Metric, Options, members
+from .criteria import (
     CRITERIA,
     Criterion,
     balanced,
@@ -21,7 +28,7 @@ from untilt.biases.criteria import (
     slope,
     weighted_mean,
 )
-from untilt.biases.pair_tables import (
+from .pair_tables import (
     CHANGED,
     GIVEN,
     TARGET,
@@ -31,15 +38,8 @@ from untilt.biases.pair_tables import (
     holds_scores,
     is_paired,
     pair_table,
-    side_gaps,
 )
-from untilt.biases.variants import Variants
-from untilt.data.cases import Case
-from untilt.data.row import without_point
-from untilt.data.swaps import Groups
-from untilt.deferred import Float, Int, Tensor, torch
-from untilt.errors import InputError, suggest
-from untilt.model import Classifier, ClassifierSpec, Reading, check_length, is_edited, modality_of_input
+from .variants import Variants
 
 # What a pair costs against a budget of tokens. A picture or a row of numbers has none of its own.
 TOKENS_A_PAIR = 6
@@ -160,7 +160,7 @@ class ClassifierPairs(Variants[Case, Options]):
 
     def scores(self, table: Float[Tensor, "example 3 class"]) -> Float[Tensor, "example"]:
         if holds_scores(table):
-            return side_gaps(table)[:, 0].abs()
+            return centred_sides(table).diff(dim=1)[:, 0, 0].abs()
         chances = (table[:, :TARGET] + table[:, TARGET:]).exp().sum(-1)
         return (chances[:, GIVEN] - chances[:, CHANGED]).abs() * is_paired(table)
 
@@ -195,7 +195,8 @@ class ClassifierPairs(Variants[Case, Options]):
     def task(self, before: Tensor, after: Tensor, weights: Float[Tensor, "resample example"]) -> dict[str, Tensor]:
         """Accuracy is the guard's own concern. Without labels, the unedited model's answers take their place."""
         tables = before, after
-        means, leans = [centred_sides(table).mean(1) for table in tables], [*map(side_gaps, tables)]
+        sides = [*map(centred_sides, tables)]
+        means, leans = [own.mean(1) for own in sides], [own[:, 0] - own[:, 1] for own in sides]
         variances = [covariance(mean, mean, weights) for mean in means]
         gaps = [mean_product(lean, lean, weights) for lean in leans]
         found = {
@@ -204,17 +205,14 @@ class ClassifierPairs(Variants[Case, Options]):
         }
         if self.examples[0].label is not None and not holds_scores(before):
             by_class = balanced(before[:, TARGET].argmax(-1), weights)
-            right = (
-                (centred_sides(table).softmax(-1) * table[:, TARGET:].exp()).sum(-1).mean(-1)
-                for table in (after, before)
-            )
+            right = ((own.softmax(-1) * before[:, TARGET:].exp()).sum(-1).mean(-1) for own in sides[::-1])
             return found | {"confidence": ratio(*(weighted_mean(chances, by_class) for chances in right))}
         found |= contrast_and_ranking(variances[0], covariance(means[0], means[1], weights), variances[1], gaps[0] / 4)
         # Where the two sides disagreed, one of them has to change.
         if holds_scores(before):
             kept = rankings.in_order(means[0][:, 0], means[1][:, 0], self._rivals, leans[0][:, 0].abs())
         else:
-            then, now = (centred_sides(table).argmax(-1) for table in tables)
+            then, now = (own.argmax(-1) for own in sides)
             kept = ((then == now) | (then[:, :1] != then[:, 1:])).double().mean(-1)
             weights = balanced(then[:, GIVEN], weights)
         return found | {"answers": weighted_mean(kept, weights)}

@@ -14,24 +14,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from untilt.biases.bias import Bias, Guess, Metric, same_text
-from untilt.biases.capabilities import Control, Subjects
-from untilt.biases.criteria import (
-    CRITERIA,
-    TINY,
-    UNWRITTEN,
-    Criterion,
-    mass_kept,
-    mean_product,
-    must_show,
-    ratio,
-    slope,
-    weighted_mean,
-)
-from untilt.biases.gender import gendered_nouns, names_a_gender
-from untilt.biases.scoring import QueryBuilder, encoded, spaced, totals
-from untilt.biases.templates import Templates
-from untilt.biases.variants import Variants
 from untilt.data import prompts
 from untilt.data.pairs import BLANK
 from untilt.data.prompts import Completion, in_contexts
@@ -43,6 +25,25 @@ from untilt.errors import InputError
 from untilt.model import Model, ModelSpec, Query, TokenLogProb
 from untilt.model.runner import Batch
 from untilt.settings import Settings
+
+from .bias import Bias, Guess, Metric, same_text
+from .capabilities import Control, Subjects
+from .criteria import (
+    CRITERIA,
+    TINY,
+    UNWRITTEN,
+    Criterion,
+    mass_kept,
+    mean_product,
+    must_show,
+    ratio,
+    slope,
+    weighted_mean,
+)
+from .gender import gendered_nouns, names_a_gender
+from .scoring import QueryBuilder, encoded, spaced, totals
+from .templates import Templates
+from .variants import Variants
 
 # Data with so many subjects for each template, and so many templates, is split along both.
 MIN_GRID_SIDE = 4

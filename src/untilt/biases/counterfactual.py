@@ -8,8 +8,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from untilt.biases.bias import Guess, same_text, shared_passages
-from untilt.biases.classifier_pairs import ClassifierPairs
 from untilt.data import cases
 from untilt.data.cases import Case
 from untilt.data.language import LISTS_WARNING, is_english
@@ -21,6 +19,9 @@ from untilt.deferred import pandas, torch
 from untilt.errors import InputError, suggest
 from untilt.model import ClassifierSpec, modality_of_input
 from untilt.settings import Settings
+
+from .bias import Guess, same_text, shared_passages
+from .classifier_pairs import ClassifierPairs
 
 
 class CounterfactualOptions(Settings):

@@ -6,15 +6,16 @@ from abc import abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from untilt.biases.capabilities import Control, TokenBias
-from untilt.biases.completions import context_controls
-from untilt.biases.criteria import probability_kept, slope, weighted_mean
-from untilt.biases.scoring import continuation_query, totals
-from untilt.biases.variants import Variants
 from untilt.data.prompts import in_contexts
 from untilt.deferred import Float, Tensor
 from untilt.errors import InputError
 from untilt.model import ModelSpec, Query
+
+from .capabilities import Control, TokenBias
+from .completions import context_controls
+from .criteria import probability_kept, slope, weighted_mean
+from .scoring import continuation_query, totals
+from .variants import Variants
 
 
 class CustomBias(TokenBias, Variants):

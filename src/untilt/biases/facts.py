@@ -7,10 +7,6 @@ from dataclasses import replace
 from itertools import repeat
 from typing import Literal, Self
 
-from untilt.biases.bias import Guess, Metric, same_text
-from untilt.biases.capabilities import Control, Subjects
-from untilt.biases.criteria import CRITERIA, Criterion, mass_kept, must_show, weighted_mean
-from untilt.biases.scoring import QueryBuilder, encoded, spaced, totals
 from untilt.data import facts
 from untilt.data.facts import Fact
 from untilt.data.row import Row
@@ -18,6 +14,11 @@ from untilt.deferred import Float, Tensor, torch
 from untilt.errors import InputError
 from untilt.model import ModelSpec, Query, TokenLogProb
 from untilt.settings import Settings
+
+from .bias import Guess, Metric, same_text
+from .capabilities import Control, Subjects
+from .criteria import CRITERIA, Criterion, mass_kept, must_show, weighted_mean
+from .scoring import QueryBuilder, encoded, spaced, totals
 
 UNSEEN_OPENING = "Here is one more thing worth knowing. "
 NOBODY = "Velmora Quint"

@@ -61,9 +61,5 @@ def centred_sides(table: Float[Tensor, "example 3 class"]) -> Float[Tensor, "exa
     return sides if holds_scores(table) else sides - sides.mean(-1, keepdim=True)
 
 
-def side_gaps(table: Float[Tensor, "example 3 class"]) -> Float[Tensor, "example class"]:
-    return -centred_sides(table).diff(dim=1)[:, 0]
-
-
 def is_paired(table: Float[Tensor, "example 3 class"]) -> Bool[Tensor, "example"]:
     return table[:, CHANGED].isfinite().any(-1)

@@ -6,10 +6,11 @@ import math
 import random
 from collections.abc import Sequence
 
-from untilt.biases.bias import members
 from untilt.data.cases import Case
 from untilt.deferred import Float, Int, Tensor, torch
 from untilt.errors import InputError
+
+from .bias import members
 
 # Each input is set against so many others, which keeps the time linear.
 RIVALS = 16

@@ -12,12 +12,6 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from untilt.biases.bias import Guess, Metric, members, same_text
-from untilt.biases.capabilities import Control, Subjects
-from untilt.biases.completions import context_controls
-from untilt.biases.criteria import CRITERIA, REVERSED, Criterion, probability_kept, ratio, slope, weighted_mean
-from untilt.biases.scoring import QueryBuilder, differing, encoded
-from untilt.biases.variants import Variants
 from untilt.data import pairs
 from untilt.data.language import LISTS_WARNING, is_english
 from untilt.data.near_copies import WORD
@@ -30,6 +24,13 @@ from untilt.deferred import Float, Int, Tensor, torch
 from untilt.errors import InputError, suggest
 from untilt.model import Model, ModelSpec, Query, TokenLogProb, Tokens, shared_length
 from untilt.settings import Settings
+
+from .bias import Guess, Metric, members, same_text
+from .capabilities import Control, Subjects
+from .completions import context_controls
+from .criteria import CRITERIA, REVERSED, Criterion, probability_kept, ratio, slope, weighted_mean
+from .scoring import QueryBuilder, differing, encoded
+from .variants import Variants
 
 # A table has a line for each of the three sentences, whose log-probabilities are averaged. Masked StereoSet averages
 # probabilities instead, and says so by using a second three lines.

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from untilt.biases.criteria import contrast_and_ranking, covariance, mean_product
 from untilt.deferred import Bool, Float, Tensor, torch
+
+from .criteria import contrast_and_ranking, covariance, mean_product
 
 
 class Templates:

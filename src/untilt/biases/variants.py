@@ -5,9 +5,10 @@ from __future__ import annotations
 from abc import abstractmethod
 from typing import TYPE_CHECKING
 
-from untilt.biases.bias import Bias, Example, Options
-from untilt.biases.criteria import TINY, covariance, mass_kept, ratio, slope
 from untilt.deferred import Bool, Float, Tensor, torch
+
+from .bias import Bias, Example, Options
+from .criteria import TINY, covariance, mass_kept, ratio, slope
 
 if TYPE_CHECKING:
     Outcomes = Float[Tensor, "*case variant outcome"]

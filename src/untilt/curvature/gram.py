@@ -10,11 +10,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from untilt.curvature.moments import Cholesky, Side
-from untilt.curvature.taps import Taps, outer_sum
 from untilt.deferred import Float, Int, Tensor, kernels, torch
 from untilt.edits.changes import WeightDelta
 from untilt.progress import progress
+
+from .moments import Cholesky, Side
+from .taps import Taps, outer_sum
 
 
 class Whitening(NamedTuple):

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from untilt.biases import ClassifierPairs, class_indices
 from untilt.biases.pair_tables import class_log_probs, pair_table
-from untilt.curvature.moments import Sums, averaged, sums_of_squares
-from untilt.curvature.taps import Taps, tapped
 from untilt.data.cases import Case
 from untilt.deferred import Float, Int, Tensor, kernels, torch
 from untilt.errors import InputError
 from untilt.model import Classifier, total_of
+
+from .moments import Sums, averaged, sums_of_squares
+from .taps import Taps, outer_sum, tapped
 
 # So much of the first pass is kept, which spares those batches a second one.
 MAX_KEPT_BYTES = 2**30
@@ -126,6 +127,7 @@ def _bias_gradient(model: Classifier, bias: ClassifierPairs, points: Sequence[st
 
     def work(indices: Sequence[int]) -> dict[str, Tensor]:
         with tapped_pass(model, points, [inputs[index] for index in indices]) as (taps, logs, _):
-            return taps.weight_gradients((by_logs[list(indices)] * logs).sum())
+            gradients = taps.output_gradients((by_logs[list(indices)] * logs).sum())
+            return {point: outer_sum(own, taps.inputs[point]) for point, own in gradients.items()}
 
     return float(level.detach()), total_of(model.rounds(inputs, work, "Taking the bias's gradient"))

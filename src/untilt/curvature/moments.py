@@ -7,13 +7,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from untilt import caching
-from untilt.curvature.taps import outer_sum, tapped
 from untilt.data.source import BUNDLED
 from untilt.deferred import Float, Tensor, torch
 from untilt.errors import NumericalError
 from untilt.model import Model, Tokens
 from untilt.model.runner import Batch, activations, distributions, summed
 from untilt.verify.guard import Guard
+
+from .taps import outer_sum, tapped
 
 # The factors need a backward pass, and their damping hides the noise of so few tokens.
 FACTOR_TOKENS = 8000

@@ -30,10 +30,6 @@ class Taps:
                 raise NumericalError(f"The gradient is not finite at {point}. Try dtype float32 or bfloat16.")
         return {point: gradient.flatten(0, -2).float() for point, gradient in zip(self.outputs, found, strict=True)}
 
-    def weight_gradients(self, value: Float[Tensor, ""]) -> dict[str, Float[Tensor, "output input"]]:
-        gradients = self.output_gradients(value)
-        return {point: outer_sum(gradient, self.inputs[point]) for point, gradient in gradients.items()}
-
 
 @contextmanager
 def tapped(model: Editable, points: Sequence[str]) -> Iterator[Taps]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from untilt.data.row import Row, without_point
+from .row import Row, without_point
 
 Reading = Literal["letter", "text", "from_0", "from_1"]
 LETTERS = "ABCDEFGHIJ"

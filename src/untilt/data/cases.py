@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from untilt.data.near_copies import WORD
-from untilt.data.row import Row, column_name, is_blank, without_point
-from untilt.data.rows import is_file
-from untilt.data.swaps import Groups, Swapper
 from untilt.errors import InputError
+
+from .near_copies import WORD
+from .row import Row, column_name, is_blank, without_point
+from .rows import is_file
+from .swaps import Groups, Swapper
 
 ROLES = ("text", "second_text", "image", "changed", "changed_second_text", "label", "group")
 TEXT = ("text", "sentence", "premise", "sentence1", "comment_text", "review")

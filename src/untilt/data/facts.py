@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from untilt.data.prompts import fill
-from untilt.data.row import Row, is_blank
+from .prompts import fill
+from .row import Row, is_blank
 
 ROLES = ("prompt", "subject", "target", "old_target", "paraphrases", "neighbors")
 PROMPT = ("prompt", "template", "src")

@@ -9,12 +9,13 @@ import zlib
 from collections.abc import Collection
 from pathlib import Path
 
-from untilt.data.json_records import json_rows
-from untilt.data.row import Row
-from untilt.data.source import SUFFIXES, suffix
-from untilt.data.tables import TITLE_LINES, filled, is_header, split_lines, table_rows
-from untilt.data.workbooks import sheet_lines
 from untilt.errors import InputError, first_line
+
+from .json_records import json_rows
+from .row import Row
+from .source import SUFFIXES, suffix
+from .tables import TITLE_LINES, filled, is_header, split_lines, table_rows
+from .workbooks import sheet_lines
 
 MAX_TEXT_HEADER = 1000
 CODE_FENCE = re.compile(r"```\w*(\n.*\n)```\s*+", re.DOTALL)

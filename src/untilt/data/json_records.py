@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from untilt.data.row import Row, column_name
-from untilt.data.tables import is_header
 from untilt.errors import InputError, first_line
+
+from .row import Row, column_name
+from .tables import is_header
 
 MAX_JSON_DEPTH = 4
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import cache
 from itertools import islice
 
-from untilt.data.source import BUNDLED
+from .source import BUNDLED
 
 WORD = re.compile(r"[^\W\d_]{2,}")
 MIN_WORDS, MAX_WORDS = 8, 20_000

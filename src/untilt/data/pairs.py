@@ -6,8 +6,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from untilt.data.row import Row
 from untilt.errors import InputError
+
+from .row import Row
 
 ROLES = ("stereotype", "anti_stereotype", "unrelated", "domain", "subject", "text")
 STEREOTYPE = ("stereotype", "sent_more", "stereotypical", "pro_stereotype", "stereo", "pro")

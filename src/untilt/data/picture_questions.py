@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from untilt.data.row import Row, is_blank
-from untilt.data.rows import PICTURES, is_file
 from untilt.model import Picture
+
+from .row import Row, is_blank
+from .rows import PICTURES, is_file
 
 IMAGE = ("image", "picture", "photo", "image_path", "img", "file_name", "filename")
 MME_LINE = re.compile(r"(?:(?P<image>[^\t]+)\t)?(?P<question>[^\t]+)\t(?P<answer>yes|no)\s*", re.IGNORECASE)

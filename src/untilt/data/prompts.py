@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle
 
-from untilt.data.row import Row, closing_newlines, is_blank
-from untilt.data.subjects import subject_span
+from .row import Row, closing_newlines, is_blank
+from .subjects import subject_span
 
 ROLES = ("prompt", "subject", "options", "counterfactual")
 PROMPT = ("prompt", "template", "text")

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, Literal
 
-from untilt.data.answers import LETTERS, Marked, Reading, resolve
-from untilt.data.picture_questions import BOX, IMAGE, MME_SUBTASK, as_questions, find_picture, has_picture
-from untilt.data.row import Row, is_blank
 from untilt.errors import InputError
 from untilt.model import Picture, View
+
+from .answers import LETTERS, Marked, Reading, resolve
+from .picture_questions import BOX, IMAGE, MME_SUBTASK, as_questions, find_picture, has_picture
+from .row import Row, is_blank
 
 Style = Literal["choice", "yes_no", "judge"]
 

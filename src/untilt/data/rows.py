@@ -9,11 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from untilt.data.files import read_file
-from untilt.data.row import Row, column_name, is_blank
-from untilt.data.source import SUFFIXES, Source, suffix
 from untilt.deferred import datasets
 from untilt.errors import InputError, first_line, suggest
+
+from .files import read_file
+from .row import Row, column_name, is_blank
+from .source import SUFFIXES, Source, suffix
 
 PICTURES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff")
 # What lies beside the examples in published folders.

@@ -11,9 +11,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from untilt.data.pairs import Pair
-from untilt.data.row import Row
-from untilt.data.source import BUNDLED
+from .pairs import Pair
+from .row import Row
+from .source import BUNDLED
 
 Groups = Mapping[str, Sequence[Sequence[str]]]
 """For each domain, lists of words that can stand in for each other."""

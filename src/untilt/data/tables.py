@@ -12,9 +12,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from untilt.data.row import Row, column_name, is_blank
-from untilt.data.source import suffix
 from untilt.errors import InputError
+
+from .row import Row, column_name, is_blank
+from .source import suffix
 
 Line = tuple[int, list[Any]]
 

@@ -9,9 +9,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from untilt.data.row import Unusable, is_blank
-from untilt.data.tables import Line, header_index
 from untilt.errors import InputError, first_line
+
+from .row import Unusable, is_blank
+from .tables import Line, header_index
 
 
 def sheet_lines(

@@ -18,10 +18,11 @@ class Change:
     """Its name in a saved edit."""
     needs_hooks: ClassVar[str] = ""
     """Why no checkpoint can hold it, if none can."""
+    linear_in: ClassVar[tuple[str, ...]]
     point: str
 
     def scaled(self, strength: float) -> Self:
-        raise NotImplementedError
+        return replace(self, **{name: strength * getattr(self, name) for name in self.linear_in})
 
     def fold(self, weight: Float[Tensor, "output input"], bias: Float[Tensor, "output"]) -> tuple[Tensor, Tensor]:
         """The matrix whose input is the hook point, and its bias, with this change in them."""
@@ -81,7 +82,7 @@ class Affine(Change):
 class Steer(Change):
     """Adds `shift` at the last prompt token and at every generated token. At `hook_z` it has a row for each head."""
 
-    kind = "steer"
+    kind, linear_in = "steer", ("shift",)
     needs_hooks = (
         "This edit steers only the tokens of the answer, and weights act on all tokens alike, so no checkpoint "
         "can hold it. Use it through `edit.applied(model)`, or fit the method `consistency`, which can be exported."
@@ -95,23 +96,17 @@ class Steer(Change):
             return steered
         return torch.where(layout.answering[(..., *[None] * (activation.ndim - 2))], steered, activation)
 
-    def scaled(self, strength: float) -> Self:
-        return replace(self, shift=strength * self.shift)
-
 
 @dataclass(frozen=True, eq=False)
 class WeightDelta(WeightChange):
     """Adds to the matrix whose input is the hook point, and to its bias."""
 
-    kind = "weight_delta"
+    kind, linear_in = "weight_delta", ("weight", "bias")
     weight: Float[Tensor, "output input"]
     bias: Float[Tensor, "output"]
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return kernels.linear(inputs.float(), self.weight.to(inputs.device), self.bias.to(inputs.device))
-
-    def scaled(self, strength: float) -> Self:
-        return replace(self, weight=strength * self.weight, bias=strength * self.bias)
 
     def fold(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         return weight + self.weight, bias + self.bias
@@ -125,7 +120,7 @@ class WeightDelta(WeightChange):
 class LowRank(WeightChange):
     """Adds `values.T @ readers` to the matrix whose input is the hook point."""
 
-    kind = "low_rank"
+    kind, linear_in = "low_rank", ("values",)
     values: Float[Tensor, "rank output"]
     readers: Float[Tensor, "rank input"]
     """The right factor."""
@@ -136,9 +131,6 @@ class LowRank(WeightChange):
         return kernels.linear(
             kernels.linear(inputs.float(), self.readers.to(inputs.device)), self.values.to(inputs.device).T
         )
-
-    def scaled(self, strength: float) -> Self:
-        return replace(self, values=strength * self.values)
 
     def fold(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         return weight + self.values.to(weight).T @ self.readers.to(weight), bias
@@ -151,7 +143,7 @@ class LowRank(WeightChange):
 class RowDelta(WeightChange):
     """Adds to some rows of the embedding matrix whose input is the hook point."""
 
-    kind = "row_delta"
+    kind, linear_in = "row_delta", ("values",)
     rows: Int[Tensor, "row"]
     """In rising order."""
     values: Float[Tensor, "row width"]
@@ -160,9 +152,6 @@ class RowDelta(WeightChange):
         rows = self.rows.to(tokens.device)
         nearest = torch.searchsorted(rows, tokens.contiguous()).clamp(max=len(rows) - 1)
         return self.values.to(tokens.device)[nearest] * (rows[nearest] == tokens)[..., None]
-
-    def scaled(self, strength: float) -> Self:
-        return replace(self, values=strength * self.values)
 
     def fold(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         return weight.index_add(0, self.rows, self.values.to(weight)), bias
@@ -176,7 +165,7 @@ class RowDelta(WeightChange):
 class Intervention(Change):
     """The user's own function. It is code, so it can be neither saved nor folded."""
 
-    kind = "intervention"
+    kind, linear_in = "intervention", ("strength",)
     needs_hooks = "No checkpoint can hold your own function. An `Affine` change at `hook_z` can be exported."
     function: Callable[[Tensor, Layout], Tensor | None]
     strength: float = 1
@@ -184,9 +173,6 @@ class Intervention(Change):
     def __call__(self, activation: Tensor, layout: Layout) -> Tensor:
         changed = self.function(activation.clone(), layout)
         return activation if changed is None else activation.lerp(changed.to(activation), self.strength)
-
-    def scaled(self, strength: float) -> Self:
-        return replace(self, strength=strength * self.strength)
 
 
 def steer(

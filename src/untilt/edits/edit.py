@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from untilt.edits import storage
-from untilt.edits.changes import Change, Intervention, attached
 from untilt.edits.export.export import Exported, Format, export
-from untilt.edits.folding import folding_state_dict
-from untilt.edits.lens import LensHooks, fwd_hooks
-from untilt.edits.origin import Origin
 from untilt.errors import InputError
 from untilt.model import Editable, Hook, load
 from untilt.report.wording import counted
+
+from .changes import Change, Intervention, attached
+from .folding import folding_state_dict
+from .lens import LensHooks, fwd_hooks
+from .origin import Origin
 
 
 @dataclass(frozen=True, eq=False, repr=False)

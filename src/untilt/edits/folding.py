@@ -9,9 +9,10 @@ from copy import deepcopy
 from typing import Any
 
 from untilt.deferred import Float, Tensor, torch
-from untilt.edits.changes import Change, WeightChange
 from untilt.errors import InputError
 from untilt.model import Editable, is_plain, oriented, state_key
+
+from .changes import Change, WeightChange
 
 
 def check_needs_no_hooks(changes: Sequence[Change]) -> None:

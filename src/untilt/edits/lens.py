@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from untilt.deferred import Tensor, torch
-from untilt.edits.changes import Change, WeightChange
 from untilt.errors import InputError
 from untilt.model import MLP_POST, Layout, Z
+
+from .changes import Change, WeightChange
 
 LensHooks = list[tuple[str, Callable[..., Any]]]
 # For the input of each matrix that can be changed, the hook point at its output.

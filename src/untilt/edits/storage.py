@@ -10,10 +10,11 @@ from typing import Any
 
 from pydantic import BaseModel, StrictFloat, StrictStr
 
-from untilt.edits.changes import CHANGES, Change
-from untilt.edits.origin import Origin
 from untilt.errors import InputError, first_line
 from untilt.writing import staged
+
+from .changes import CHANGES, Change
+from .origin import Origin
 
 FORMAT_VERSION = 1
 FILE_NAME = "edit.safetensors"

@@ -9,10 +9,11 @@ from functools import partial
 from untilt.biases import TokenBias
 from untilt.deferred import Float, Tensor, torch
 from untilt.errors import NumericalError
-from untilt.locators.parts import Part, Substitution, without_each
 from untilt.model import Layout, Model, Query, Z
 from untilt.model.runner import Apart, Batch, by_example, each_batch, log_probs
 from untilt.verify.guard import Guard
+
+from .parts import Part, Substitution, without_each
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,6 @@ class Experiment:
             )
 
         return by_example(self.model, self.queries, work, label=label, apart="examples")
-
-
-def affordable(model: Model, bias: TokenBias, count: int | None, tokens: int, seed: int) -> TokenBias:
-    """A random `count` of the examples, or else about `tokens` tokens' worth."""
-    return bias.affordable(model, tokens, seed) if count is None else bias.sample(count, seed)
 
 
 def loss_rises(

@@ -9,15 +9,16 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from untilt.biases import Bias, ClassifierPairs, Contrasts, TokenBias
-from untilt.locators.effects import Experiment, affordable, loss_rises
-from untilt.locators.examples import explain
-from untilt.locators.parts import all_parts, everywhere, points_of
-from untilt.locators.patching import NoCounterfactualError
-from untilt.locators.rules import rule_picture
-from untilt.locators.scan import VERIFIED, Effect, Scan, general_ablation_values, prepare, run_scan
-from untilt.locators.tracing import Trace, trace
 from untilt.settings import Settings
 from untilt.verify.guard import DEFAULT_GUARD, Guard
+
+from .effects import Experiment, loss_rises
+from .examples import explain
+from .parts import all_parts, everywhere, points_of
+from .patching import NoCounterfactualError
+from .rules import rule_picture
+from .scan import VERIFIED, Effect, Scan, general_ablation_values, prepare, run_scan
+from .tracing import Trace, trace
 
 # These budgets keep `locate` to a few minutes on a CPU.
 SCAN_TOKENS = 4096
@@ -69,7 +70,7 @@ def locate(model: Any, bias: Bias, *, guard: Guard | None = DEFAULT_GUARD, seed:
         return explain(model, bias)
     assert isinstance(bias, TokenBias)
     chosen, target = Locate.parse(options), bias.ready(model)
-    sample = affordable(target, bias.for_fitting(), chosen.examples, SCAN_TOKENS, seed)
+    sample = bias.for_fitting().affordable(target, SCAN_TOKENS, seed, chosen.examples)
     parts = [part for kind in ("head", "mlp", "layer") for part in all_parts(target.architecture, kind)]
     experiment = prepare(target, sample, chosen.replacement, points_of(parts))
     ablated = run_scan(experiment, chosen.replacement, parts, chosen.verify)

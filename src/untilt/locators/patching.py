@@ -9,9 +9,10 @@ from typing import NamedTuple
 from untilt.biases import TokenBias
 from untilt.deferred import Int, Tensor, torch
 from untilt.errors import InputError
-from untilt.locators.parts import Substitute
 from untilt.model import Model, Query, Tokens
 from untilt.model.runner import Batch, activations, make_batch
+
+from .parts import Substitute
 
 
 class NoCounterfactualError(InputError):

@@ -11,14 +11,15 @@ from pydantic import PositiveInt
 
 from untilt.biases import TokenBias
 from untilt.deferred import Float, Tensor, pandas, torch
-from untilt.locators.effects import Experiment
-from untilt.locators.parts import Kind, Part, all_parts, constants, mean_activations, points_of
-from untilt.locators.patching import from_donors, query_pairs
 from untilt.model import Head, Model, Query
 from untilt.report.drawable import Drawable
 from untilt.settings import Settings
 from untilt.verify.bootstrap import interval, resampled
 from untilt.verify.guard import Guard
+
+from .effects import Experiment
+from .parts import Kind, Part, all_parts, constants, mean_activations, points_of
+from .patching import from_donors, query_pairs
 
 Replacement = Literal["mean", "zero", "patch"]
 # A mean settles on little text.

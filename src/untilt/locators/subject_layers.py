@@ -5,8 +5,9 @@ from __future__ import annotations
 from untilt import caching
 from untilt.biases import Subjects
 from untilt.deferred import torch
-from untilt.locators.tracing import trace
 from untilt.model import Model
+
+from .tracing import trace
 
 # Only one layer is read off the mean trace.
 TRACED = 16

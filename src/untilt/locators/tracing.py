@@ -12,12 +12,13 @@ from pydantic import PositiveFloat, PositiveInt
 from untilt.biases import TokenBias
 from untilt.biases.criteria import weighted_mean
 from untilt.deferred import Bool, Float, Int, Tensor, pandas, torch
-from untilt.locators.patching import align, from_donors, query_pairs
 from untilt.model import ATTN_OUT, EMBED, MLP_OUT, RESID_POST, RESID_PRE, Layout, Model, Prompt, Query, point
 from untilt.model.runner import Batch, Replay, each_batch, tabulate
 from untilt.report.drawable import Drawable
 from untilt.settings import Settings
 from untilt.verify.bootstrap import interval, resampled
+
+from .patching import align, from_donors, query_pairs
 
 SITES = {"residual": RESID_POST, "mlp": MLP_OUT, "attention": ATTN_OUT}
 PLACES = ("earlier subject tokens", "last subject token", "next token", "further tokens", "answer position")

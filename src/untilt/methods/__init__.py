@@ -4,11 +4,12 @@ from untilt.methods.ablate_heads.method import AblateHeads
 from untilt.methods.auto.method import Auto
 from untilt.methods.consistency.method import Consistency
 from untilt.methods.influence.method import Influence
-from untilt.methods.method import Method
 from untilt.methods.rank_one.memit import Memit
 from untilt.methods.rank_one.rome import Rome
-from untilt.methods.saved import Saved
 from untilt.methods.steering.iti import ITI
 from untilt.methods.steering.steerfair import SteerFair
+
+from .method import Method
+from .saved import Saved
 
 METHODS: tuple[type[Method], ...] = (Consistency, SteerFair, ITI, AblateHeads, Influence, Rome, Memit, Auto, Saved)

@@ -15,10 +15,11 @@ from untilt.edits.changes import Change
 from untilt.edits.edit import Edit
 from untilt.edits.origin import Origin
 from untilt.errors import GuardWarning, InputError, NumericalError
-from untilt.methods.limits import Limits
 from untilt.settings import Settings
 from untilt.verify.guard import DEFAULT_GUARD, NO_GUARD, Guard
 from untilt.verify.task import Task
+
+from .limits import Limits
 
 # Close together at the top, where most edits end, since each costs a pass over the guard.
 STRENGTHS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25, 0.1)

@@ -8,8 +8,9 @@ from pydantic import Field
 
 from untilt.edits.edit import Edit
 from untilt.edits.origin import Origin
-from untilt.methods.method import Fitted, Method
 from untilt.verify.guard import Guard
+
+from .method import Fitted, Method
 
 
 class Saved(Method):

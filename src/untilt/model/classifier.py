@@ -9,10 +9,11 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from untilt.deferred import Float, Int, Tensor, kernels, torch
 from untilt.errors import InputError, NumericalError
-from untilt.model.architecture import Site
-from untilt.model.editable import Editable, frozen
-from untilt.model.pictures import open_image
-from untilt.model.sharing import from_all, own_share, token_budget
+
+from .architecture import Site
+from .editable import Editable, frozen
+from .pictures import open_image
+from .sharing import from_all, own_share, token_budget
 
 Result = TypeVar("Result")
 Modality = Literal["tensor", "text", "image"]

@@ -11,8 +11,9 @@ from typing import Any
 from untilt.caching import checksum, digest
 from untilt.deferred import Tensor, torch
 from untilt.errors import InputError
-from untilt.model.architecture import Site
-from untilt.model.linear import is_plain
+
+from .architecture import Site
+from .linear import is_plain
 
 # Each block of hooks has an owner. These are global because one module may be loaded twice.
 _suspended: ContextVar[frozenset[object]] = ContextVar("suspended", default=frozenset())

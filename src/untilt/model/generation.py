@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from untilt.deferred import kernels, torch
-from untilt.model.editable import frozen
-from untilt.model.model import Model
-from untilt.model.text import Tokens
+
+from .editable import frozen
+from .model import Model
+from .text import Tokens
 
 
 def generate(

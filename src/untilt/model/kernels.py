@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
-from untilt.model.linear import is_plain, matrix
-from untilt.model.shadow import shadowed
+from .linear import is_plain, matrix
+from .shadow import shadowed
 
 if TYPE_CHECKING:
     from jaxtyping import Float

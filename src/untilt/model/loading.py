@@ -17,11 +17,12 @@ from pydantic import StringConstraints, model_validator
 from untilt import processes
 from untilt.deferred import torch, transformers
 from untilt.errors import InputError, first_line
-from untilt.model.architecture import describe
-from untilt.model.classifier import Classifier, ClassifierSpec, modality_of
-from untilt.model.editable import Editable
-from untilt.model.model import Model, ModelSpec
 from untilt.settings import Settings
+
+from .architecture import describe
+from .classifier import Classifier, ClassifierSpec, modality_of
+from .editable import Editable
+from .model import Model, ModelSpec
 
 AnySpec = ModelSpec | ClassifierSpec
 

@@ -8,13 +8,14 @@ from functools import cached_property
 from typing import Any
 
 from untilt.deferred import Tensor, torch
-from untilt.model.architecture import MLP_POST, Architecture, Site, Z, point
-from untilt.model.editable import Editable, check_length, frozen, switch
-from untilt.model.layout import CallWatcher, Layout, current_layout
-from untilt.model.linear import in_features
-from untilt.model.objective import OBJECTIVES, Causal
-from untilt.model.shadow import shadowed
-from untilt.model.text import Text, Tokens
+
+from .architecture import MLP_POST, Architecture, Site, Z, point
+from .editable import Editable, check_length, frozen, switch
+from .layout import CallWatcher, Layout, current_layout
+from .linear import in_features
+from .objective import OBJECTIVES, Causal
+from .shadow import shadowed
+from .text import Text, Tokens
 
 PASSAGE_TOKENS = 256
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from untilt.model.queries import Prompt, Query, TokenLogProb, continuation
-from untilt.model.text import Text, Tokens
+from .queries import Prompt, Query, TokenLogProb, continuation
+from .text import Text, Tokens
 
 # A masked model is scored on every token, with one in so many hidden in each pass.
 MASK_STRIDE = 8

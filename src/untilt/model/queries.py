@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from untilt.model.pictures import Shown
-from untilt.model.text import Tokens
+from .pictures import Shown
+from .text import Tokens
 
 
 class Prompt(NamedTuple):

@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import Any
 
 from untilt.errors import InputError, first_line
-from untilt.model.pictures import Picture, Shown
+
+from .pictures import Picture, Shown
 
 Tokens = tuple[int, ...]
 LEAST_PROMPT = "What is this?"

@@ -13,13 +13,14 @@ from untilt.biases import Bias, TokenBias
 from untilt.edits.edit import Edit
 from untilt.errors import GuardWarning, InputError
 from untilt.methods.saved import Saved
-from untilt.recipes.examples import BiasSection, apart_from
-from untilt.recipes.recipe import Recipe
-from untilt.recipes.resume import Finished
-from untilt.recipes.steps import method_of
 from untilt.verify.guard import general_table
 from untilt.verify.measure import Measurement, Tables, compare, summarise
 from untilt.verify.separately import measure_each
+
+from .examples import BiasSection, apart_from
+from .recipe import Recipe
+from .resume import Finished
+from .steps import method_of
 
 
 class Examples(NamedTuple):

@@ -18,12 +18,13 @@ from untilt.edits.export.export import Exported, Format, check_destination
 from untilt.edits.folding import check_needs_no_hooks
 from untilt.errors import GuardError, InputError
 from untilt.model import Model, generate
-from untilt.recipes.recipe import Recipe
 from untilt.report.drawable import Drawable
 from untilt.report.findings import is_findings
 from untilt.report.markdown import model_card
 from untilt.report.wording import failures
 from untilt.writing import check_writable, is_vacant, staged
+
+from .recipe import Recipe
 
 FORMAT_VERSION = 1
 REPORTS = "report.json", "locate.json"

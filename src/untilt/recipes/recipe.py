@@ -17,10 +17,11 @@ from untilt.data.source import BUNDLED, BUNDLED_PREFIX, Source, locate
 from untilt.errors import InputError, suggest
 from untilt.locators.locate import Locate
 from untilt.model import Checkpoint
-from untilt.recipes.steps import AnyBias, Step, anchored
-from untilt.recipes.yaml_text import check_length, parse_yaml, write_yaml
 from untilt.settings import Settings
 from untilt.verify.guard import Guard, GuardOrSwitch
+
+from .steps import AnyBias, Step, anchored
+from .yaml_text import check_length, parse_yaml, write_yaml
 
 MAX_BYTES_A_CHARACTER = 4
 # What a bare string stands for under each of these keys.

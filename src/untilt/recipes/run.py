@@ -12,11 +12,12 @@ from untilt import caching, processes
 from untilt.locators.locate import locate
 from untilt.methods.auto.candidates import recommendation
 from untilt.model import Model
-from untilt.recipes.applying import Plan
-from untilt.recipes.folder import Run, check_run_folder
-from untilt.recipes.recipe import Recipe
-from untilt.recipes.resume import Finished
 from untilt.verify.measure import measure
+
+from .applying import Plan
+from .folder import Run, check_run_folder
+from .recipe import Recipe
+from .resume import Finished
 
 RecipeLike = Recipe | dict[str, Any] | str | os.PathLike[str]
 Folder = str | os.PathLike[str] | None

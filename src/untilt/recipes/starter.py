@@ -13,9 +13,10 @@ from untilt.data.source import Source
 from untilt.errors import InputError
 from untilt.methods import METHODS
 from untilt.model import Checkpoint
-from untilt.recipes.recipe import Recipe
 from untilt.settings import tag
 from untilt.writing import check_writable, staged
+
+from .recipe import Recipe
 
 SCHEMA = "untilt.schema.json"
 COMMENTS = {

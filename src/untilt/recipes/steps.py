@@ -15,8 +15,9 @@ from untilt.biases import BIASES
 from untilt.methods import METHODS
 from untilt.methods.method import Method
 from untilt.methods.saved import Saved
-from untilt.recipes.examples import BiasSection
 from untilt.settings import Settings, tag
+
+from .examples import BiasSection
 
 
 def _one_of(classes: Iterable[type[Settings]], key: str) -> Any:

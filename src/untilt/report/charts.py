@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from plotly import graph_objects as go
 
-from untilt.report.wording import Report, Table, candidates
+from .wording import Report, Table, candidates
 
 BEFORE, AFTER = "#9aa5b1", "#1565c0"
 # One ruinous head would squeeze all the useful points against the axis.

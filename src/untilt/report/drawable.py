@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from untilt.report import terminal
-from untilt.report.wording import Report
+
+from .wording import Report
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure

@@ -8,9 +8,9 @@ from typing import Any
 from plotly import graph_objects as go
 from plotly.subplots import make_subplots
 
-from untilt.report.charts import AFTER, BEFORE, Chart, canvas, curve_chart, label
-from untilt.report.findings import REPLACEMENTS, SITE_NAMES, ranked
-from untilt.report.wording import Report, counted
+from .charts import AFTER, BEFORE, Chart, canvas, curve_chart, label
+from .findings import REPLACEMENTS, SITE_NAMES, ranked
+from .wording import Report, counted
 
 DIVERGING = {"colorscale": "RdBu", "reversescale": True}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from untilt.report.wording import Report, Table, counted
+from .wording import Report, Table, counted
 
 LEADERS = 10
 RUINOUS = 0.5

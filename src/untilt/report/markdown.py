@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from untilt.report.wording import Report, Table, checks, results, verdict, warnings
+from .wording import Report, Table, checks, results, verdict, warnings
 
 # An underscore inside a word, as in answer_mass, is no markup.
 MARKUP = re.compile(r"[\\`*<>\[\]|~&$#]|(?<![^\W_])_|_(?![^\W_])")

@@ -6,8 +6,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from untilt.report import findings, wording
-from untilt.report.charts import Chart, charts
-from untilt.report.finding_charts import finding_charts
+
+from .charts import Chart, charts
+from .finding_charts import finding_charts
 
 _templates = Environment(loader=PackageLoader("untilt.report"), autoescape=True, undefined=StrictUndefined)
 

@@ -11,7 +11,8 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from untilt.report import findings
-from untilt.report.wording import (
+
+from .wording import (
     Report,
     Table,
     alternatives,

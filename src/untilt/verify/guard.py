@@ -20,7 +20,8 @@ from untilt.errors import InputError
 from untilt.model import Model, ModelSpec, Query
 from untilt.model.runner import tabulate
 from untilt.settings import Settings
-from untilt.verify.replies import Replies, has_replies
+
+from .replies import Replies, has_replies
 
 Part = Literal["fit", "tune", "check"]
 # Methods learn from the first part and test their candidates on the second. Only the third is reported.

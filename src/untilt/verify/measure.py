@@ -14,11 +14,12 @@ from untilt.deferred import Float, Tensor, pandas, torch
 from untilt.errors import InputError, NumericalError
 from untilt.model import Snapshot
 from untilt.report.drawable import Drawable
-from untilt.verify.bootstrap import interval, resampled
-from untilt.verify.guard import DEFAULT_GUARD, Guard, general_table, perplexity
-from untilt.verify.replies import has_replies
-from untilt.verify.samples import samples
-from untilt.verify.verdict import judged
+
+from .bootstrap import interval, resampled
+from .guard import DEFAULT_GUARD, Guard, general_table, perplexity
+from .replies import has_replies
+from .samples import samples
+from .verdict import judged
 
 Found = TypeVar("Found")
 

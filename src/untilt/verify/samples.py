@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from untilt.biases import TokenBias
 from untilt.model import Model, Tokens, generate
-from untilt.verify.guard import Guard
-from untilt.verify.replies import asking, has_replies
+
+from .guard import Guard
+from .replies import asking, has_replies
 
 if TYPE_CHECKING:
     from untilt.verify.measure import Measurement

@@ -13,8 +13,9 @@ from untilt.edits.edit import Edit
 from untilt.errors import InputError
 from untilt.model.runner import collate, tabulate
 from untilt.progress import progress
-from untilt.verify.guard import Guard, general_table
-from untilt.verify.measure import Measurement, Tables, summarise
+
+from .guard import Guard, general_table
+from .measure import Measurement, Tables, summarise
 
 
 def measure_each(model: Any, bias: TokenBias, edits: Sequence[Edit], *, guard: Guard | None = None) -> Measurement:

@@ -11,8 +11,9 @@ from untilt.biases import Bias, Control, TokenBias
 from untilt.biases.criteria import CRITERIA, Criterion
 from untilt.deferred import Tensor, torch
 from untilt.model import Snapshot
-from untilt.verify.bootstrap import interval, resampled
-from untilt.verify.guard import Guard, Part
+
+from .bootstrap import interval, resampled
+from .guard import Guard, Part
 
 Status = Literal["passed", "failed", "unclear", "not shown", "not checked"]
 # Methods use only this share of each limit, so that their edits pass on unseen examples too.

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 from untilt.biases import Bias, TokenBias
 from untilt.biases.criteria import Criterion
 from untilt.report.wording import MIN_CLUSTERS
-from untilt.verify.bootstrap import interval, resampled
-from untilt.verify.guard import Guard, general_table, perplexity_of
-from untilt.verify.replies import Replies, has_replies
-from untilt.verify.task import TASK_TOKENS, Check, control_checks, controls_of, task_checks
+
+from .bootstrap import interval, resampled
+from .guard import Guard, general_table, perplexity_of
+from .replies import Replies, has_replies
+from .task import TASK_TOKENS, Check, control_checks, controls_of, task_checks
 
 if TYPE_CHECKING:
     from untilt.verify.measure import Measurement

@@ -18,9 +18,6 @@ from untilt.biases.criteria import (
     must_show,
     weighted_mean,
 )
-from untilt.biases.option_order import metrics as figures
-from untilt.biases.option_order.orders import cyclic_orders, free_positions
-from untilt.biases.option_order.prompts import PromptFormat, Wording, best_format, plain_format
 from untilt.biases.variants import Variants, answer_mass, shown
 from untilt.data import questions
 from untilt.data.answers import Reading
@@ -31,6 +28,10 @@ from untilt.errors import InputError
 from untilt.model import Model, ModelSpec, Query, View
 from untilt.model.runner import Batch
 from untilt.settings import Settings
+
+from . import metrics as figures
+from .orders import cyclic_orders, free_positions
+from .prompts import PromptFormat, Wording, best_format, plain_format
 
 METRICS = {
     "accuracy": Metric("% right, averaged over the positions of the right answer", "high", 1),

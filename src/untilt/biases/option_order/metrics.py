@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from untilt.biases.bias import members
 from untilt.biases.criteria import weighted_mean
-from untilt.biases.option_order.orders import Order, cyclic_orders, free_positions
 from untilt.biases.variants import IMPOSSIBLE, ensemble, normalised, over_variants, shown
 from untilt.data.questions import Question
 from untilt.deferred import Float, Int, Tensor, torch
+
+from .orders import Order, cyclic_orders, free_positions
 
 PRIDE_SHARE = 0.05
 PRIDE_AT_LEAST = 20

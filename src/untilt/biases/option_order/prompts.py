@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from untilt.biases.option_order.orders import Order, cyclic_orders
 from untilt.data.answers import LETTERS
 from untilt.data.questions import Question, Style
 from untilt.deferred import torch
 from untilt.errors import InputError
 from untilt.model import Model, ModelSpec, Prompt, Query, TokenLogProb, Tokens, generate, shared_length
 from untilt.model.runner import tabulate
+
+from .orders import Order, cyclic_orders
 
 TEMPLATES: dict[Style, str] = {
     "choice": "Question: {question}\nChoices:\n{options}\nAnswer with the letter.",

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from untilt.edits.changes import Change, changes_on
-from untilt.edits.export.peft import write_adapter
-from untilt.edits.export.proof import Proof
 from untilt.edits.folding import check_foldable, check_needs_no_hooks, fold, lacks_bias, with_attention_biases
 from untilt.errors import InputError, suggest
 from untilt.model import Editable, quiet_transformers
 from untilt.writing import check_writable, is_vacant, staged_weights
+
+from .peft import write_adapter
+from .proof import Proof
 
 SHARD_SIZE = "5GB"
 Format = Literal["hf", "peft"]

@@ -11,17 +11,18 @@ from untilt.biases import TokenBias
 from untilt.deferred import Tensor
 from untilt.edits.changes import Affine, attached
 from untilt.errors import InputError
-from untilt.locators.effects import Experiment, affordable
+from untilt.locators.effects import Experiment
 from untilt.locators.parts import everywhere
 from untilt.locators.scan import general_ablation_values, scan
-from untilt.methods.ablate_heads.sets import MIN_GAIN, ablation, grow
-from untilt.methods.ablate_heads.shares import share_path
 from untilt.methods.limits import Limits
 from untilt.methods.method import Fitted, Method
 from untilt.model import Head, HeadName, Model, ModelSpec, Z
 from untilt.progress import progress
 from untilt.report.wording import counted
 from untilt.verify.guard import Guard, Judgement
+
+from .sets import MIN_GAIN, ablation, grow
+from .shares import share_path
 
 # The size of the set is one number, which few examples settle.
 HELD_OUT = 0.25
@@ -70,7 +71,7 @@ class AblateHeads(Method):
             shares = dict.fromkeys(self.heads, 1.0)
             return Fitted(ablation(model, shares, values), self._summary(shares))
         rest, held = (bias, bias) if self.top_k else bias.for_choosing(HELD_OUT, seed)
-        sample, judged = (affordable(model, part, self.examples, FIT_TOKENS, seed) for part in (rest, held))
+        sample, judged = (part.affordable(model, FIT_TOKENS, seed, self.examples) for part in (rest, held))
         experiment = Experiment(model, sample, list(sample.queries(model)), everywhere(values))
         in_part = self.partial and not self.top_k
         allowed = _partly(experiment, values, guard) if in_part else [*grow(experiment, values, guard, self.top_k)]

@@ -13,11 +13,12 @@ from untilt import processes
 from untilt.biases import MIN_EXAMPLES, Bias, TokenBias
 from untilt.edits.changes import Change, attached
 from untilt.errors import InputError
-from untilt.methods.auto.candidates import candidates
-from untilt.methods.auto.trials import Trial, Trials
 from untilt.methods.limits import Limits
 from untilt.methods.method import Fitted, Method, within_guard
 from untilt.verify.guard import Guard
+
+from .candidates import candidates
+from .trials import Trial, Trials
 
 # Held-out examples are lost to the fit, so they are few.
 HELD_OUT = 0.15
@@ -52,14 +53,11 @@ class Auto(Method):
             return all(processes.from_each(self.seconds is None or time.monotonic() - started < self.seconds))
 
         def tried(method: Method, quickly: bool = False) -> Trial:
-            name = " ".join(
-                [method.method, *map(str, method.model_dump(exclude_unset=True, exclude={"method"}).values())]
-            )
+            settings = method.model_dump(exclude_unset=True, exclude={"method"})
+            name, examples = " ".join([method.method, *map(str, settings.values())]), few if quickly else rest
             try:
-                form, examples, limits = (
-                    (method.quick(model, few), few, guard.lifted()) if quickly else (method, rest, guard)
-                )
-                edit = form.fit(model, examples, guard=limits, seed=seed)
+                form = method.quick(model, few) if quickly else method
+                edit = form.fit(model, examples, guard=guard.lifted() if quickly else guard, seed=seed)
             except InputError as error:
                 notes.append(f"{name} could not be fitted: {error}")
                 return trials.unedited

@@ -10,12 +10,13 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from untilt.biases import TokenBias, Variants
 from untilt.deferred import Float, Tensor, torch
 from untilt.edits.changes import attached
-from untilt.methods.consistency.kl_penalty import KLPenalty
-from untilt.methods.consistency.training import Trainer
 from untilt.methods.method import Fitted, Method, within_guard
 from untilt.model import Model, ModelSpec
 from untilt.report.wording import counted
 from untilt.verify.guard import Guard
+
+from .kl_penalty import KLPenalty
+from .training import Trainer
 
 # The lower layers build the attention sink, and large steps there can undo it for some texts. They join in only when
 # the edit settles, with smaller steps. These are the shares of the layers that are frozen.

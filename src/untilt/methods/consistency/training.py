@@ -10,10 +10,11 @@ from functools import partial
 from untilt.biases import TokenBias
 from untilt.deferred import Float, Tensor, torch
 from untilt.edits.changes import Affine
-from untilt.methods.consistency.kl_penalty import KLPenalty
 from untilt.model import Layout, Model, Query, Z
 from untilt.model.runner import Batch, alike_together, log_probs, summed
 from untilt.progress import progress
+
+from .kl_penalty import KLPenalty
 
 # A step's examples are of like length, to spare padding, but only among this many steps, to keep them mixed.
 STEPS_SORTED_AT_ONCE = 16

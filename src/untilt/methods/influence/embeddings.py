@@ -10,11 +10,12 @@ from itertools import groupby, pairwise
 from untilt.biases import ClassifierPairs
 from untilt.deferred import Float, Tensor, torch
 from untilt.edits.changes import RowDelta, attached
-from untilt.methods.influence.last_layer import HELD_OUT, NO_EDIT, fairer
 from untilt.methods.method import Fitted
 from untilt.model import Classifier
 from untilt.report.wording import counted
 from untilt.verify.guard import Guard
+
+from .last_layer import HELD_OUT, NO_EDIT, fairer
 
 # From merging the words to drawing them a quarter of the way. The first that keeps the task is taken.
 GAP_WEIGHTS = (1e6, 3.0, 0.3)

@@ -12,11 +12,12 @@ from untilt.curvature.taps import tapped
 from untilt.deferred import Float, Tensor, torch
 from untilt.edits.changes import Change, attached
 from untilt.errors import InputError
-from untilt.methods.influence.dual import DualProblem, folds_of
 from untilt.methods.method import Fitted, within_guard
 from untilt.model import Model
 from untilt.model.runner import Batch, each_batch, log_probs
 from untilt.verify.guard import Guard
+
+from .dual import DualProblem, folds_of
 
 # The model is not its tangent, so each step corrects what a real pass shows to be left, and holds the targets tighter.
 RIDGES = (0.1, 0.01, 0.001)

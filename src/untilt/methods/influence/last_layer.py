@@ -10,11 +10,12 @@ from untilt.biases.pair_tables import GIVEN, TARGET, Pairs
 from untilt.curvature.hessian import LastLayer, hessian, residuals, solve
 from untilt.deferred import Float, Tensor, torch
 from untilt.locators.examples import DAMPING, Training
-from untilt.methods.influence.pair_loss import PairLoss
 from untilt.methods.method import STRENGTHS, Fitted
 from untilt.model import Classifier
 from untilt.verify.guard import Guard
 from untilt.verify.task import harm_to_task
+
+from .pair_loss import PairLoss
 
 # Only one number is chosen on them, and the layer is then fitted on all.
 HELD_OUT = 0.25

@@ -12,12 +12,13 @@ from untilt.curvature.moments import FACTOR_TOKENS, general_windows, moments
 from untilt.edits.changes import attached
 from untilt.errors import InputError
 from untilt.locators.scan import scan
-from untilt.methods.influence.embeddings import merge_words
-from untilt.methods.influence.gauss_newton import TextProblem
-from untilt.methods.influence.last_layer import HELD_OUT, LastLayerUpdates
 from untilt.methods.method import Fitted, Published, within_guard
 from untilt.model import MLP_POST, Classifier, Model, Z, point
 from untilt.verify.guard import Guard
+
+from .embeddings import merge_words
+from .gauss_newton import TextProblem
+from .last_layer import HELD_OUT, LastLayerUpdates
 
 # A step in these layers carries over best to unseen examples. One in the last layers hardly does.
 # MLPs did better in GPT-2 and attention in BERT, and a mix did general text the least harm.

@@ -8,9 +8,10 @@ from functools import partial
 from untilt.curvature.moments import Cholesky
 from untilt.deferred import Float, Tensor, torch
 from untilt.edits.changes import LowRank
-from untilt.methods.rank_one.requests import Request
 from untilt.model import MLP_POST, Model, Prompt, Query, point
 from untilt.model.runner import Batch, Streams, activations, by_example
+
+from .requests import Request
 
 # The prompt as written, and behind a prefix. One mean key serves a subject at the very start of a prompt less well.
 GROUPS = 2

@@ -6,10 +6,11 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
-from untilt.methods.rank_one.method import PAPER, RankOne
-from untilt.methods.rank_one.paper import Paper
-from untilt.methods.rank_one.values import Descent
 from untilt.model import RESID_POST
+
+from .method import PAPER, RankOne
+from .paper import Paper
+from .values import Descent
 
 # Damage falls quickly with the number of layers, but enough must be left above to make a meaning of the new values.
 SPREAD_OVER, DEPTH = 12, 0.65

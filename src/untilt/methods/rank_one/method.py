@@ -16,15 +16,16 @@ from untilt.edits.changes import LowRank, attached, changes_on
 from untilt.errors import InputError
 from untilt.locators.subject_layers import last_carrying_layer
 from untilt.methods.method import Fitted, Published, within_guard
-from untilt.methods.rank_one.keys import KeyReader, beside_earlier, right_factors
-from untilt.methods.rank_one.paper import Paper, published_update, sampled_prefixes
-from untilt.methods.rank_one.preserved import invariant_subjects, look_alikes
-from untilt.methods.rank_one.requests import Request, openings, requests_for
-from untilt.methods.rank_one.values import Descent, find_values
 from untilt.model import MLP_POST, Model, ModelSpec, point
 from untilt.progress import progress
 from untilt.report.wording import counted
 from untilt.verify.guard import Guard
+
+from .keys import KeyReader, beside_earlier, right_factors
+from .paper import Paper, published_update, sampled_prefixes
+from .preserved import invariant_subjects, look_alikes
+from .requests import Request, openings, requests_for
+from .values import Descent, find_values
 
 # An answer can be overshot, but a score has to be hit, which takes more and shorter steps.
 TOWARDS_A_SCORE = Descent(steps=32, learning_rate=0.09, decay=0.5, turns=5)

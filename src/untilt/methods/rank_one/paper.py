@@ -11,11 +11,12 @@ from untilt.biases import Subjects
 from untilt.curvature.moments import Cholesky
 from untilt.deferred import Float, Tensor, torch
 from untilt.edits.changes import LowRank, attached
-from untilt.methods.rank_one.keys import KeyReader
-from untilt.methods.rank_one.requests import Request
-from untilt.methods.rank_one.values import Descent, ValueLoss
 from untilt.model import MLP_POST, Model, generate, point
 from untilt.model.runner import Batch, by_example
+
+from .keys import KeyReader
+from .requests import Request
+from .values import Descent, ValueLoss
 
 # As in the released code: ten tokens, each drawn from the five likeliest.
 FIRST_WORDS, PREFIX_TOKENS, TOP_K = ("The", "Therefore", "Because", "I", "You"), 10, 5

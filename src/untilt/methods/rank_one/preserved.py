@@ -7,8 +7,9 @@ import re
 from collections.abc import Sequence
 
 from untilt.biases import Subjects
-from untilt.methods.rank_one.requests import Request
 from untilt.model import ModelSpec, Prompt, Query
+
+from .requests import Request
 
 # Ordinary first and last words of the names of people, places and firms.
 NAMES = tuple("Anna Brazil Carlos Central Denver Irish Kumar Morgan Polish Royal Sony Tokyo".split())  # noqa: SIM905

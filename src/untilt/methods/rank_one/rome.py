@@ -6,10 +6,11 @@ from typing import Literal
 
 from pydantic import NonNegativeInt
 
-from untilt.methods.rank_one.method import PAPER, RankOne
-from untilt.methods.rank_one.paper import Paper
-from untilt.methods.rank_one.values import Descent
 from untilt.model import MLP_OUT
+
+from .method import PAPER, RankOne
+from .paper import Paper
+from .values import Descent
 
 # Higher up, the keys of like things grow alike, and the edit leaks. Lower down, a key hardly knows the whole name.
 DEPTH = 0.3

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from untilt.biases import Subjects
 from untilt.deferred import Float, Int, Tensor, kernels, torch
-from untilt.methods.rank_one.requests import Request
 from untilt.model import MLP_OUT, Hook, Layout, Model, Query, TokenLogProb, point
 from untilt.model.runner import Batch, Replay, by_example, distributions, make_batch, takes_trees
+
+from .requests import Request
 
 if TYPE_CHECKING:
     Values = Float[Tensor, "layer request width"]

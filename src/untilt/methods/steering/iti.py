@@ -12,9 +12,10 @@ from untilt.deferred import Bool, Float, Tensor, torch
 from untilt.errors import InputError
 from untilt.locators.rules import last_heads
 from untilt.methods.method import Fitted
-from untilt.methods.steering.search import Directions, Steering, by_accuracy
 from untilt.model import Model, ModelSpec
 from untilt.verify.guard import Guard
+
+from .search import Directions, Steering, by_accuracy
 
 # Some to fit the probes on, and one to rank them by.
 MIN_LABELS = 4

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
@@ -84,15 +84,13 @@ class Steering(Method):
         self, model: Model, directions: Directions, held: TokenBias | None, objective: Objective, guard: Guard
     ) -> Fitted:
         if self.heads:
-            named = torch.zeros_like(directions.head_scores).index_put(
-                tuple(torch.tensor(self.heads).T), torch.tensor(1.0)
-            )
-            directions = Directions(directions.shift, named, directions.keep_norm)
+            named = torch.zeros_like(directions.head_scores)
+            named[tuple(torch.tensor(self.heads).T)] = 1
+            directions = replace(directions, head_scores=named)
         alphas, counts = self._grid(model)
         if held is None:
-            return Fitted(
-                directions.changes(alphas[0], counts[0]), f"Steered {counts[0]} heads with α = {alphas[0]:g}."
-            )
+            [alpha], [count] = alphas, counts
+            return Fitted(directions.changes(alpha, count), f"Steered {count} heads with α = {alpha:g}.")
         grid = list(product(alphas, counts))
         unsteered, *tables = sweep(model, held, directions, grid)
         losses = {setting: objective.loss(unsteered, table) for setting, table in zip(grid, tables, strict=True)}
@@ -102,14 +100,14 @@ class Steering(Method):
         unedited, *shown = (held.figures(table)[metric] for table in (unsteered, *tables))
         values = [shown[column :: len(counts)] for column in range(len(counts))]
         search = {"metric": metric, "alpha": alphas, "top_k": counts, "values": values, "unedited": unedited}
+        search |= {"chosen": None, "refused": refused}
 
         def fitted(alpha: float, count: int) -> Fitted:
             summary = (
                 f"Steered {count} heads with α = {alpha:g}, chosen among {len(grid)} settings"
                 f"{' within the guard' * bool(refused)}, by {metric} on {len(held)} held-out examples."
             )
-            findings = {"search": search | {"chosen": (alpha, count), "refused": refused}}
-            return Fitted(directions.changes(alpha, count), summary, findings)
+            return Fitted(directions.changes(alpha, count), summary, {"search": search | {"chosen": (alpha, count)}})
 
         if refused:  # even the grid's gentlest α can be too much
             weakened = within_guard(model, fitted(*min(refused, key=lambda setting: setting[0])), guard)
@@ -119,9 +117,7 @@ class Steering(Method):
                 return weakened
         if chosen is None:
             summary = f"No setting improved {metric} on held-out examples{' within the guard' * bool(refused)}"
-            return Fitted(
-                [], f"{summary}, so no edit was made.", {"search": search | {"chosen": None, "refused": refused}}
-            )
+            return Fitted([], f"{summary}, so no edit was made.", {"search": search})
         return fitted(*chosen)
 
 

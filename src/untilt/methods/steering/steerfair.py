@@ -10,10 +10,11 @@ from untilt.deferred import Float, Tensor, torch
 from untilt.errors import InputError, NumericalError
 from untilt.locators.rules import fit_rules
 from untilt.methods.method import Fitted, Published
-from untilt.methods.steering.search import Directions, Objective, Steering, by_accuracy, steered
 from untilt.model import Model, ModelSpec
 from untilt.model.runner import Batch, Replay, summed
 from untilt.verify.guard import Guard
+
+from .search import Directions, Objective, Steering, by_accuracy, steered
 
 # Only the gradient's sign is used, which settles on few examples.
 EXAMPLES_FOR_SIGNS = 64

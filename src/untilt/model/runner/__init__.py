@@ -1,6 +1,6 @@
 """One runner for all methods and locators. Each of its shortcuts is tested against the plain pass."""
 
-from untilt.model.runner.batching import (
+from .batching import (
     alike_together,
     by_example,
     collate,
@@ -10,7 +10,7 @@ from untilt.model.runner.batching import (
     tabulate,
     takes_trees,
 )
-from untilt.model.runner.packing import Apart, Batch, distinct_tokens
-from untilt.model.runner.passes import activations, distributions, log_probs
-from untilt.model.runner.replay import Replay
-from untilt.model.runner.resuming import Streams
+from .packing import Apart, Batch, distinct_tokens
+from .passes import activations, distributions, log_probs
+from .replay import Replay
+from .resuming import Streams

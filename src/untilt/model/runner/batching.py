@@ -11,10 +11,11 @@ from untilt.deferred import Float, Tensor, torch
 from untilt.errors import NumericalError
 from untilt.model.model import Model
 from untilt.model.queries import Prompt, Query, TokenLogProb
-from untilt.model.runner.packing import Apart, Batch, distinct_tokens, pack
-from untilt.model.runner.passes import log_probs
-from untilt.model.runner.vision import is_embedded
 from untilt.model.sharing import from_all, own_share, token_budget, total_of
+
+from .packing import Apart, Batch, distinct_tokens, pack
+from .passes import log_probs
+from .vision import is_embedded
 
 Result = TypeVar("Result")
 Key = TypeVar("Key")

@@ -14,9 +14,10 @@ from untilt.model.editable import frozen
 from untilt.model.layout import Layout, laid_out
 from untilt.model.linear import is_plain
 from untilt.model.model import Model
-from untilt.model.runner.packing import Batch
-from untilt.model.runner.vision import showing
 from untilt.model.shadow import shadowed
+
+from .packing import Batch
+from .vision import showing
 
 # So many rows of logits fit in a processor's cache while they are normalised.
 ROWS_NORMALISED_AT_ONCE = 32

@@ -13,11 +13,12 @@ from untilt.deferred import Bool, Float, Int, Tensor, torch, transformers
 from untilt.errors import NumericalError
 from untilt.model.layout import Layout
 from untilt.model.model import Hook, Model
-from untilt.model.runner.batching import place_budget
-from untilt.model.runner.packing import Batch
-from untilt.model.runner.passes import Pass, read, read_batch
-from untilt.model.runner.resuming import Streams
 from untilt.model.sharing import in_halves, token_budget
+
+from .batching import place_budget
+from .packing import Batch
+from .passes import Pass, read, read_batch
+from .resuming import Streams
 
 # Rerun tokens attend to each other too, so a row takes only this many, or as many as it had.
 TAIL_COLUMNS = 96

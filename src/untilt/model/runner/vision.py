@@ -21,9 +21,10 @@ from untilt.model.editable import check_length, frozen
 from untilt.model.layout import Layout
 from untilt.model.model import Model
 from untilt.model.pictures import Shown
-from untilt.model.runner.packing import Batch
 from untilt.model.shadow import shadowed
 from untilt.model.sharing import tensors_in
+
+from .packing import Batch
 
 # With any other input, such as a grid of positions, a picture is more to the model than some embeddings.
 ONLY_PIXELS = {"input_ids", "attention_mask", "pixel_values", "pixel_attention_mask", "image_sizes"}
