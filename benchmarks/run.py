@@ -11,9 +11,11 @@ import torch
 from commands import peer_start, run_command
 from common import parser
 
+from untilt.cli import reuse_freed_memory
 from untilt.model import kernels
 
 SUITES = sorted(file.stem.removeprefix("speed_") for file in Path(__file__).parent.glob("speed_*.py"))
+reuse_freed_memory()  # as the command does, and for the peers too
 
 
 def matrix_peak():

@@ -62,7 +62,7 @@ def influence_with_torch_func(layer, inputs, changed, labels):
 
 def jobs(data, large):
     model, guard = untilt.load(MODEL, dtype="float32"), untilt.Guard(text=data / "wikitext-2-raw/wiki.valid.raw")
-    windows = guard.windows(model, "fit", tokens := 16_000 if large else 4_000)
+    windows = model.windows(guard.passages("fit"), tokens := 16_000 if large else 4_000)
     moments_with_hooks(model, windows[:1])  # brings the weights into memory
     yield Job(
         f"Key statistics on {tokens:,} tokens, two layers of GPT-2",

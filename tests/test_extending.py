@@ -66,7 +66,7 @@ def test_each_is_under_forty_lines_and_uses_public_names_alone(name):
     ids=lambda method: method.method,
 )
 def test_every_method_lowers_the_new_bias(method):
-    model, (fit, test) = tiny.fluent(), TONE.split()
+    model, (fit, test) = tiny.model("llama"), TONE.split()
     if untilt.Subjects in method.requires:  # these change only the subjects that they are shown
         fit = test = fit.sample(4)
     assert level(model, test, method.fit(model, fit, guard=FREE)) < 0.98 * level(model, test)

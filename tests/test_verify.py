@@ -40,7 +40,7 @@ def test_perplexity_is_that_of_plain_transformers(questions):
     model, guard = tiny.model("gpt2"), Guard(tokens=600)
     losses = [
         -tiny.plain_log_probs(model.module, window)[position - 1, window[position]]
-        for window in guard.windows(model, "check", 600)
+        for window in model.windows(guard.passages("check"), 600)
         for position in range(2, len(window))
     ]
     expected = float(torch.stack(losses).mean().exp())
@@ -48,7 +48,7 @@ def test_perplexity_is_that_of_plain_transformers(questions):
 
 
 def test_the_text_for_fitting_for_tuning_and_for_the_report_is_never_the_same(llama):
-    parts = [set(Guard().windows(llama, part, 10**6)) for part in ("fit", "tune", "check")]
+    parts = [set(llama.windows(Guard().passages(part), 10**6)) for part in ("fit", "tune", "check")]
     assert all(parts)
     assert not any(one & other for one, other in combinations(parts, 2))
 

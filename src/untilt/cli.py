@@ -182,7 +182,7 @@ def _say(text: str) -> None:
     output.print(terminal.plain(text), soft_wrap=True)
 
 
-def _reuse_freed_memory() -> None:
+def reuse_freed_memory() -> None:
     """glibc hands large blocks back to the system at once, and faulting them in again costs a fifth of a pass."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h
@@ -191,7 +191,7 @@ def _reuse_freed_memory() -> None:
 
 
 def main() -> None:
-    _reuse_freed_memory()
+    reuse_freed_memory()
     # Collecting garbage would take a good part of the time of the imports, and of the exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
