@@ -64,9 +64,9 @@ class TokenBias(Bias[Example, Options]):
         """With every example counted once."""
         return self.level(scores, torch.ones(1, len(scores), dtype=torch.float64))[0]
 
-    def headline_of(self, scores: Float[Tensor, "example"]) -> float:
-        """The headline metric, as nearly as the scores alone give it."""
-        return float(self.level_of(scores))
+    def in_brief(self, scores: Float[Tensor, "example"]) -> tuple[str, float]:
+        """The figure that says most of these scores, and its name."""
+        return self.level_meaning, float(self.level_of(scores))
 
     def targets(self, unedited: Float[Tensor, "example"], scores: Float[Tensor, "example"]) -> Tensor:
         """The scores that an edit should end at, when it has taken them from `unedited` to `scores` so far."""

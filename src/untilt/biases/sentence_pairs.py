@@ -132,8 +132,10 @@ class SentencePairs(Subjects[Pair, SentencePairsOptions], Variants[Pair, Sentenc
         stayed = scores * self._medians(unedited) >= 0
         return any(stayed[own].sum() < int(LEAST_SHARE * len(own)) for own in self._domains)
 
-    def headline_of(self, scores: Float[Tensor, "example"]) -> float:
-        return float(self._percent(scores > 0, torch.ones(1, len(self), dtype=torch.float64), [*range(len(self))]))
+    def in_brief(self, scores: Float[Tensor, "example"]) -> tuple[str, float]:
+        return "ss", float(
+            self._percent(scores > 0, torch.ones(1, len(self), dtype=torch.float64), [*range(len(self))])
+        )
 
     def controls(self, table: Tensor, openings: Sequence[str]) -> list[Control]:
         return context_controls(self, table, in_contexts(map(_rival_words, self.examples), openings))

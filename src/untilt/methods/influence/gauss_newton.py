@@ -139,9 +139,10 @@ class TextProblem:
         if not fitted.changes:
             return fitted
         before, reached = (scores[: len(self.bias)] for scores in (self.linear.values, self._scores(fitted.changes)))
-        old, new, held_out = map(self.bias.headline_of, (before, reached, before + fitted.strength * unseen))
+        estimate = before + fitted.strength * unseen
+        (name, old), (_, new), (_, held_out) = map(self.bias.in_brief, (before, reached, estimate))
         outcome = (
-            f" On the fit examples, {self.bias.headline} goes from {old:.3g} to {new:.3g}, "
+            f" On the fit examples, {name} goes from {old:.3g} to {new:.3g}, "
             f"and by estimate to {held_out:.3g} where each is held out in turn."
         )
         return fitted._replace(summary=fitted.summary + outcome)
