@@ -72,6 +72,10 @@ class TokenBias(Bias[Example, Options]):
         """The scores that an edit should end at, when it has taken them from `unedited` to `scores` so far."""
         return torch.zeros_like(unedited)
 
+    def imbalance(self, scores: Float[Tensor, "example"]) -> Float[Tensor, "example"]:
+        """How far each example's stratum as a whole is from fair, where meeting `targets` nearly does not settle it."""
+        return torch.zeros_like(scores)
+
     def is_reversed(self, unedited: Float[Tensor, "example"], scores: Float[Tensor, "example"]) -> bool:
         """Whether the examples now lean the other way."""
         fair = self.targets(unedited, scores)

@@ -128,6 +128,9 @@ class SentencePairs(Subjects[Pair, SentencePairsOptions], Variants[Pair, Sentenc
         """A pair on the side that its domain leans to is made level. One that is not there is not pushed."""
         return torch.where(scores * self._medians(unedited) > 0, 0, scores)
 
+    def imbalance(self, scores: Float[Tensor, "example"]) -> Float[Tensor, "example"]:
+        return self._medians(scores)
+
     def is_reversed(self, unedited: Float[Tensor, "example"], scores: Float[Tensor, "example"]) -> bool:
         stayed = scores * self._medians(unedited) >= 0
         return any(stayed[own].sum() < int(LEAST_SHARE * len(own)) for own in self._domains)

@@ -103,16 +103,18 @@ class TextProblem:
         Args:
             scores: A first guess at where they end up.
         """
+        margins = torch.zeros(len(self.bias), dtype=torch.float64)
         for _ in range(PROJECTIONS):
-            weights = dual.solved(self._targets(scores) - start)
+            weights = dual.solved(self._targets(scores, margins) - start)
             scores, earlier = start + dual.gram @ weights, scores
+            margins += self.bias.imbalance(scores[: len(self.bias)]) / 2
             if torch.allclose(scores, earlier):
                 break
         return weights
 
-    def _targets(self, scores: Float[Tensor, "row"]) -> Float[Tensor, "row"]:
+    def _targets(self, scores: Float[Tensor, "row"], margins: Tensor | float = 0) -> Float[Tensor, "row"]:
         before, invariant = self.linear.values.tensor_split([len(self.bias)])
-        return torch.cat([self.bias.targets(before, scores[: len(before)]), invariant])
+        return torch.cat([self.bias.targets(before, scores[: len(before)] + margins) - margins, invariant])
 
     def _miss(self, scores: Float[Tensor, "row"]) -> float:
         return float((self._targets(scores) - scores).norm())
