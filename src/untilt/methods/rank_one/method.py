@@ -108,8 +108,8 @@ class RankOne(Published):
         return within_guard(model, fitted._replace(summary=fitted.summary + note), guard)
 
     def _fit_each(self, model: Model, bias: Subjects, guard: Guard, seed: int) -> Iterator[Fitted]:
-        requests = requests_for(model, bias, openings(guard, self.prefixes, seed), seed, each_example=True)
-        if self.preset or len(requests) < len(bias):
+        leads = openings(guard, self.prefixes, seed)
+        if self.preset or len(requests := requests_for(model, bias, leads, seed, each_example=True)) < len(bias):
             yield from super()._fit_each(model, bias, guard, seed)
             return
         statistics, values = self._statistics_and_values(model, bias, requests, guard, seed)
