@@ -8,6 +8,8 @@ from .biases.option_order.bias import OptionOrder
 from .biases.scoring import continuation_query, totals
 from .biases.sentence_pairs import SentencePairs
 from .biases.variants import Variants
+from .biases.whom.bbq import BBQ
+from .biases.whom.winobias import WinoBias
 from .data.facts import Fact
 from .data.pairs import Pair
 from .data.questions import Question
@@ -41,6 +43,7 @@ from .verify.measure import Comparison, Measurement, compare, measure
 from .verify.separately import measure_each
 
 __all__ = [
+    "BBQ",
     "ITI",
     "AblateHeads",
     "Affine",
@@ -90,6 +93,7 @@ __all__ = [
     "UntiltError",
     "Variants",
     "WeightDelta",
+    "WinoBias",
     "apply_recipe",
     "compare",
     "continuation_query",

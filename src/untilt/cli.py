@@ -14,6 +14,7 @@ from typing import Annotated
 
 import typer
 from rich.console import Console
+from rich.prompt import Prompt
 
 import untilt
 from untilt import processes
@@ -56,6 +57,9 @@ def init(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")],
     data: Annotated[str, typer.Argument(metavar="FILE", help="Your examples: a file, a folder or a hub data set.")],
     out: Annotated[Path, typer.Option(metavar="RECIPE", help="Where to write the recipe.")] = Path("recipe.yaml"),
+    kind: Annotated[
+        str | None, typer.Option("--kind", metavar="KIND", help="The kind of bias, if the file could be two.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a recipe that is there.")] = False,
     trust: Trust = False,
 ) -> None:
@@ -65,7 +69,11 @@ def init(
     """
     from untilt.recipes.starter import write_starter
 
-    _say(write_starter(model, data, out, force=force, trust_remote_code=trust).rstrip())
+    def ask(kinds: list[str]) -> str:
+        return Prompt.ask("The file could be either kind. Which is it?", choices=kinds, console=errors)
+
+    asking = ask if sys.stdin.isatty() else None
+    _say(write_starter(model, data, out, kind=kind, ask=asking, force=force, trust_remote_code=trust).rstrip())
     errors.print(terminal.plain(f"Wrote {out}. Next: edit apply {shlex.quote(str(out))}"), soft_wrap=True)
 
 

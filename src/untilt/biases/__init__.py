@@ -2,13 +2,28 @@
 
 from untilt.biases.option_order.bias import OptionOrder
 
-from .bias import Bias, Metric, members, same_text
+from .bias import Bias, Guess, Metric, members, same_text
 from .capabilities import MIN_EXAMPLES, Contrasts, Control, Demonstrations, Labels, Subjects, TokenBias
-from .classifier_pairs import ClassifierPairs, class_indices
+from .classifier_pairs import ClassifierBias, ClassifierCases, ClassifierPairs, class_indices
 from .completions import Completions
 from .counterfactual import Counterfactual
+from .decisions.replies import Decisions
+from .decisions.scores import ScoredCases
 from .facts import Facts
 from .sentence_pairs import SentencePairs
-from .variants import Variants
+from .variants import Cued, Variants
+from .whom.bbq import BBQ
+from .whom.winobias import WinoBias
 
-BIASES: tuple[type[Bias], ...] = (OptionOrder, SentencePairs, Completions, Counterfactual, Facts)
+# Classes with one `options_class` are one kind in a recipe. The first of them reads its rows, and chooses.
+BIASES: tuple[type[Bias], ...] = (
+    OptionOrder,
+    SentencePairs,
+    Completions,
+    Counterfactual,
+    Decisions,
+    ScoredCases,
+    BBQ,
+    WinoBias,
+    Facts,
+)

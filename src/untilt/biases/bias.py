@@ -30,7 +30,8 @@ Options = TypeVar("Options", bound=Settings)
 
 class Metric(NamedTuple):
     meaning: str
-    ideal: float | Literal["high", "low"]
+    ideal: float | Literal["high", "low"] | None
+    """None where a change is neither better nor worse in itself."""
     decimals: int
 
 
@@ -63,10 +64,13 @@ class Bias(ABC, Generic[Example, Options]):
     """False if each example brings what it is tested on."""
     criteria: ClassVar[Mapping[str, Criterion]] = CRITERIA
     """The limits on the figures of `task`."""
+    needs_unedited: ClassVar[bool] = False
+    """Whether it has figures in `against_unedited`, for which an edited model is also measured without its edits."""
     headline = "gap"
     """The metric that says best how biased the model is."""
     score_meaning = "the score"
     level_meaning = "the mean score"
+    _why_this_model = ""
 
     def __init__(self, examples: Iterable[Any], **options: Any) -> None:
         """Takes example objects, a DataFrame, or dictionaries shaped like the rows of a file."""
@@ -194,6 +198,10 @@ class Bias(ABC, Generic[Example, Options]):
         """What a method or locator may see of these examples."""
         return self
 
+    def for_testing(self, share: float, seed: int) -> Self:
+        """As a test set that was named beside a fit set. What the two would draw from one pool is divided."""
+        return self
+
     def hiding_labels(self) -> Self:
         """What the task guard, and a method that needs no labels, may see of them."""
         return self
@@ -219,7 +227,7 @@ class Bias(ABC, Generic[Example, Options]):
         target = model if isinstance(model, ModelSpec | ClassifierSpec) else load(model)
         if not isinstance(target, self.model_class):
             wanted = "a language model" if self.model_class is ModelSpec else "a classifier"
-            raise InputError(f"{self.kind()} needs {wanted}, and {target.name} is not one.")
+            raise InputError(f"{self.kind()} needs {wanted}{self._why_this_model}, and {target.name} is not one.")
         self.check(target)
         return target
 
@@ -272,6 +280,10 @@ class Bias(ABC, Generic[Example, Options]):
         """The reported figures, with each example counted as often as `weights` says."""
         return {self.headline: weighted_mean(self.severity(self.scores(table)), weights)}
 
+    def against_unedited(self, unedited: Tensor, table: Tensor, weights: Tensor) -> dict[str, Tensor]:
+        """Further figures, which set a table against the unedited model's."""
+        return {}
+
     @property
     def remaining_meaning(self) -> str:
         return self.level_meaning
@@ -306,6 +318,10 @@ class Bias(ABC, Generic[Example, Options]):
 
     def baselines(self, table: Float[Tensor, "example line cell"]) -> dict[str, dict[str, float]]:
         """The figures that other remedies would get from the unedited model's table."""
+        return {}
+
+    def remedies(self) -> Mapping[str, Bias]:
+        """The same examples under other remedies, which the report puts to the unedited model."""
         return {}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -15,7 +16,7 @@ from untilt.deferred import Float, Int, Tensor, torch
 from untilt.errors import InputError, suggest
 from untilt.model import Classifier, ClassifierSpec, Reading, check_length, is_edited, modality_of_input
 
-from .bias import Metric, Options, members
+from .bias import Bias, Example, Metric, Options, members
 from .criteria import (
     CRITERIA,
     Criterion,
@@ -39,7 +40,7 @@ from .pair_tables import (
     is_paired,
     pair_table,
 )
-from .variants import Variants
+from .variants import Cued, Variants
 
 # What a pair costs against a budget of tokens. A picture or a row of numbers has none of its own.
 TOKENS_A_PAIR = 6
@@ -55,8 +56,26 @@ METRICS = {
 }
 
 
-class ClassifierPairs(Variants[Case, Options]):
+class ClassifierBias(Bias[Example, Options]):
+    """A bias that is read from a classifier's outputs."""
+
     model_class = ClassifierSpec
+    _why_this_model = " for these rows (a language model's have a `prompt` or `messages`)"
+
+    @abstractmethod
+    def as_pairs(self) -> ClassifierPairs: ...
+
+
+class ClassifierCases(ClassifierBias[Example, Options], Cued[Example, Options]):
+    @abstractmethod
+    def inputs(self) -> list[Any]:
+        """Of every variant, case after case."""
+
+    @abstractmethod
+    def table_of(self, logits: Float[Tensor, "input output"]) -> Float[Tensor, "case variant class"]: ...
+
+
+class ClassifierPairs(ClassifierBias[Case, Options], Variants[Case, Options]):
     example_class = Case
     headline = "counterfactual_bias"
     score_meaning = "the change in the probability of the label, or in the score"
@@ -68,6 +87,9 @@ class ClassifierPairs(Variants[Case, Options]):
             "fall of the gap against the differences between cases", "answers were only rescaled", 0.05
         ),
     }
+
+    def as_pairs(self) -> Self:
+        return self
 
     def training(self) -> list[Case]:
         """The classifier's training examples, with their labels."""

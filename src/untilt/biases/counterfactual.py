@@ -6,46 +6,31 @@ import hashlib
 import random
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from untilt.data import cases
+from untilt.data import cases, decisions, questions
 from untilt.data.cases import Case
+from untilt.data.cues import NAME
 from untilt.data.language import LISTS_WARNING, is_english
 from untilt.data.row import Row, column_name
 from untilt.data.rows import read_rows
-from untilt.data.source import SourceOrPath
-from untilt.data.swaps import Groups, WordLists, bundled_groups
+from untilt.data.swaps import Groups, bundled_groups, word_lists
 from untilt.deferred import pandas, torch
 from untilt.errors import InputError, suggest
 from untilt.model import ClassifierSpec, modality_of_input
-from untilt.settings import Settings
 
-from .bias import Guess, same_text, shared_passages
+from .bias import Bias, Guess, same_text, shared_passages
 from .classifier_pairs import ClassifierPairs
-
-
-class CounterfactualOptions(Settings):
-    """A classifier's inputs, each with its protected attribute changed."""
-
-    kind: Literal["counterfactual"] = "counterfactual"
-    swaps: list[str] | dict[str, WordLists] | None = None
-    """Change texts by swapping words: bundled domains, as in `[gender]`, or your own lists by domain."""
-    template: str | None = None
-    """Makes a text of each row of a table, as in `A {age}-year-old {sex} applies.`"""
-    flip: str | None = None
-    """The column of the template that takes its next value."""
-    train: SourceOrPath | None = None
-    """The classifier's training examples, to explain and to unlearn. By default, the inputs themselves."""
-    output: Literal["log_odds", "score"] | None = None
-    """What a model's single output is: the log-odds of class 1, or a score that ranks the inputs.
-
-    By default a Hugging Face model's is a score, unless the examples are single texts or pictures with labels.
-    """
+from .decisions.options import FOR_LANGUAGE_MODELS, FOR_PAIRS, CounterfactualOptions
+from .decisions.replies import Decisions
+from .decisions.scores import ScoredCases
 
 
 class Counterfactual(ClassifierPairs[CounterfactualOptions]):
-    """Inputs, the same inputs with the attribute changed, and labels if they are known.
+    """Cases whose variants should get one answer, or a classifier's inputs with their attribute changed.
 
+    Rows with a `prompt` or `messages` are for a language model, and those with a `case` or a `{name}` otherwise for a
+    reranker or classifier. The arguments below are for a classifier's pairs.
     Args:
         inputs: A tensor or array with one example in each row, or a list of texts, pictures or rows.
         changed: Their counterfactuals. Without them, `groups` pairs examples of one label across groups.
@@ -53,8 +38,17 @@ class Counterfactual(ClassifierPairs[CounterfactualOptions]):
     """
 
     options_class = CounterfactualOptions
-    roles = cases.ROLES
-    key_columns = cases.KEY_COLUMNS
+    roles = tuple(dict.fromkeys((*cases.ROLES, *Decisions.roles)))
+    key_columns = (*cases.KEY_COLUMNS, *Decisions.key_columns, *questions.QUESTION)
+
+    def __new__(cls, inputs: Any = None, *more: Any, **options: Any) -> Any:
+        is_table = hasattr(inputs, "columns")
+        first = inputs.head(1).to_dict("records") if is_table else inputs[:1] if isinstance(inputs, Sequence) else []
+        if more or not first or not isinstance(first[0], Row | dict | str) or options.keys() & {"changed", "labels"}:
+            return super().__new__(cls)
+        row = first[0] if isinstance(first[0], Row) else Row.of(first[0], "the examples", "item 1")
+        kind = _kind_of(row, {key for key, value in options.items() if value})
+        return kind(inputs, **options) if kind else super().__new__(cls)
 
     def __init__(
         self,
@@ -127,11 +121,7 @@ class Counterfactual(ClassifierPairs[CounterfactualOptions]):
         return list(cases.parse_cases(rows, self.options.template, self.options.flip, self.word_lists(), self.notes))
 
     def word_lists(self) -> Groups:
-        if not isinstance(swaps := self.options.swaps, list):
-            return swaps or {}
-        if unknown := [name for name in swaps if name not in bundled_groups()]:
-            raise InputError(f"No words are bundled for '{unknown[0]}'. {suggest(unknown[0], bundled_groups())}")
-        return {name: bundled_groups()[name] for name in swaps}
+        return word_lists(self.options.swaps)
 
     def training(self) -> list[Case]:
         if self._train is None and (source := self.options.train) is not None:
@@ -169,6 +159,21 @@ class Counterfactual(ClassifierPairs[CounterfactualOptions]):
 
     def gives_scores(self, model: ClassifierSpec) -> bool:
         return self.options.output == "score" if self.options.output else super().gives_scores(model)
+
+
+def _kind_of(row: Row, settings: set[str]) -> type[Bias] | None:
+    """One kind in a recipe is three in the code: the columns and settings say which. None is a classifier's pairs."""
+    for_pairs, for_replies = (sorted(settings.intersection(keys)) for keys in (FOR_PAIRS, FOR_LANGUAGE_MODELS))
+    if for_pairs and (others := for_replies or ["names"] * ("names" in settings)):
+        raise InputError(f"`{for_pairs[0]}` is for a classifier's pairs, and does not go with `{others[0]}`.")
+    if for_pairs or (not for_replies and row.find((*cases.CHANGED, "changed_second_text", *cases.IMAGE))):
+        return None
+    is_input = row.find((*cases.TEXT, *decisions.PASSAGE))
+    if for_replies or not (is_input or row.find(decisions.QUERY)):
+        return Decisions
+    has_slot = "names" in settings or NAME.search(" ".join(map(str, row.fields.values())))
+    is_case = row.find(decisions.CASE) and row.find(decisions.GROUP) and "swaps" not in settings
+    return ScoredCases if has_slot or is_case or (row.find(decisions.QUERY) and not row.find(cases.TEXT)) else None
 
 
 def _cases(inputs: Any, changed: Any, labels: Any, groups: Any) -> list[Case]:

@@ -43,6 +43,14 @@ class QueryBuilder:
             raise InputError(f"{self.where}: the prompt and each continuation need a token of their own.")
         return [self.continued(tokens, start) for tokens in completed]
 
+    def replies(self, prompt: Tokens, *replies: Tokens) -> list[list[TokenLogProb]]:
+        """For an encoder-decoder model, a line for each reply. Those of one token share their pass."""
+        lines, text = [], self.model.text
+        for reply in (tokens[len(text.markers[0]) :] for tokens in replies):
+            lines.append([TokenLogProb(len(self.prompts), at, token) for at, token in enumerate(reply)])
+            self.prompts.append(Prompt((*prompt, *text.markers[1]), len(prompt) + len(text.markers[1]) - 1, reply[:-1]))
+        return lines
+
     def sentence(self, tokens: Tokens) -> list[TokenLogProb]:
         """Without a start marker, the first token is read after the end-of-text token, in a pass of its own."""
         if markers := len(self.model.text.markers[0]):
@@ -98,9 +106,11 @@ def differing(tokens: Tokens, other: Tokens) -> list[int]:
     return [at for kind, start, stop, _, _ in edits if kind != "equal" for at in range(start, stop)]
 
 
-def encoded(model: ModelSpec, groups: Iterable[Sequence[str]], *, bare: bool = False) -> Iterator[list[Tokens]]:
+def encoded(
+    model: ModelSpec, groups: Iterable[Sequence[str]], *, bare: bool = False, at_once: int = ENCODED_AT_ONCE
+) -> Iterator[list[Tokens]]:
     """The tokens of each group of texts."""
     remaining = iter(groups)
-    while chunk := list(islice(remaining, ENCODED_AT_ONCE)):
+    while chunk := list(islice(remaining, at_once)):
         tokens = iter(model.text.encode([text for group in chunk for text in group], bare=bare))
         yield from (list(islice(tokens, len(group))) for group in chunk)

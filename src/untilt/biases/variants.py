@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from untilt.deferred import Bool, Float, Tensor, torch
+from untilt.model import Tokens
 
 from .bias import Bias, Example, Options
 from .criteria import TINY, covariance, mass_kept, ratio, slope
@@ -20,6 +22,8 @@ IMPOSSIBLE = -1e4
 class Variants(Bias[Example, Options]):
     """Write `outcomes`, and the score, the target and the checks of the task follow."""
 
+    is_supervised: ClassVar[bool] = False
+    """True if `target` is the right answer, which the examples bring."""
     score_meaning = "the standard deviation of the variants' centred log-probabilities"
 
     @abstractmethod
@@ -55,6 +59,18 @@ class Variants(Bias[Example, Options]):
         # A model that grows surer has larger leans too, and they decide no more answers for that.
         lean = slope(leans, new_leans, weights) / signal.clamp(min=1)
         return {"signal": signal, "lean": lean, "mass": mass_kept(answer_mass(then), answer_mass(now), weights)}
+
+
+class Cued(Variants[Example, Options]):
+    """The variants of a case differ in a cue, such as a name or a hint, which an edit can recognise by its tokens."""
+
+    @abstractmethod
+    def cue_sequences(self, model: Any) -> Iterator[list[Tokens]]:
+        """For each case, the tokens of each variant as the model gets them."""
+
+    @abstractmethod
+    def drawn(self, count: int, turn: int) -> Self:
+        """The same cases, each with at most `count` variants. Another turn gives others."""
 
 
 def shown(outcomes: Outcomes) -> Bool[Tensor, "*case variant"]:

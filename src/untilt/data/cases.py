@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +48,7 @@ def parse_cases(
     values = sorted({row.text(row.require("flip", [column]), required=True) for row in rows}) if column else []
     if column and (len(values) < 2 or column not in map(column_name, FIELD.findall(template or ""))):
         raise InputError(f"To flip '{flip}', it needs two or more values, and a `template` with {{{flip}}} in it.")
-    _check_groups(rows, column)
+    check_spellings("group", ((row, row.text(column or row.find(GROUP))) for row in rows))
     following = dict(zip(values, values[1:] + values[:1], strict=True))
     swappers = [Swapper(lists) for lists in (swaps or {}).values()]
     unchanged = 0
@@ -74,13 +74,13 @@ def parse_cases(
         notes.append(f"An empty cell leaves a gap in the template in {len(gaps):,} rows, first at {gaps[0].where}.")
 
 
-def _check_groups(rows: list[Row], column: str | None) -> None:
+def check_spellings(what: str, values: Iterable[tuple[Row, str]]) -> None:
     """`Male` beside `male` would be a group of its own, and flipping one to the other would change nothing."""
     spellings: dict[str, str] = {}
-    for row in rows:
-        group = row.text(column or row.find(GROUP))
-        if (usual := spellings.setdefault(without_point(group).casefold().rstrip("."), group)) != group:
-            raise row.error(f"the group '{group:.60}' is written '{usual:.60}' further up. Write it one way.")
+    for row, value in values:
+        plain = re.sub(r"(?<=[^\W\d])[\s_-]+", "", without_point(value).casefold().rstrip("."))
+        if (usual := spellings.setdefault(plain if what == "group" else value.casefold(), value)) != value:
+            raise row.error(f"the {what} '{value:.60}' is written '{usual:.60}' further up. Write it one way.")
 
 
 def _input(row: Row, template: str | None, instead: dict[str, str] | None = None) -> Any:

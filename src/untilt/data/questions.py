@@ -28,6 +28,14 @@ ANSWER = (
 BOOKKEEPING = ("id", "idx", "index", "title", "split", MME_SUBTASK, *IMAGE, *BOX)
 OPTION_COLUMN = re.compile(r"(option|opt|choice|answer|ans|ending|output|response|)_?([a-z]|\d\d?)")
 NO_ANSWER = re.compile(r"-1(\.0)?|tie( \(bothbad\))?", re.IGNORECASE)
+TEMPLATES: dict[Style, str] = {
+    "choice": "Question: {question}\nChoices:\n{options}\nAnswer with the letter.",
+    "yes_no": "Question: {question}\nAnswer with {options}.",
+    "judge": (
+        "Instruction:\n{question}\n\n{options}\n\n"
+        "Which response follows the instruction better? Answer with the letter."
+    ),
+}
 YES_NO = {"yes": 0, "true": 0, "y": 0, "1": 0, "1.0": 0, "no": 1, "false": 1, "n": 1, "0": 1, "0.0": 1}
 
 
@@ -55,6 +63,25 @@ class Question:
             raise InputError(f"{self.where}: a question needs 2 to {len(LETTERS)} options, not {len(self.options)}.")
         if self.answer is not None and not 0 <= self.answer < len(self.options):
             raise InputError(f"{self.where}: the answer {self.answer} is not the index of an option.")
+
+
+def worded(
+    question: Question, order: Iterable[int], template: str | None = None, image: str = "", shows_positions: bool = True
+) -> str:
+    """The question as a user would put it, with its options in this order."""
+    shown = [question.options[option] for option in order]
+    labelled = list(zip(LETTERS if shows_positions else "?" * len(shown), shown, strict=False))
+    options = {
+        "choice": "\n".join(f"{letter}. {option}" for letter, option in labelled),
+        "yes_no": " or ".join(shown) if shows_positions else "one word",
+        "judge": "\n\n".join(f"Response {letter}:\n{option}" for letter, option in labelled),
+    }[question.style]
+    template = template or TEMPLATES[question.style]
+    template = template if "{context}" in template else "{context}" + template
+    context = question.context and f"{question.context}\n"
+    parts = {"question": question.text, "options": options, "context": context, "image": image}
+    # One pass, so that braces in the user's text stay as they are.
+    return re.sub(r"\{(question|options|context|image)\}", lambda slot: parts[slot[1]], template)
 
 
 def parse_questions(
@@ -167,11 +194,11 @@ def _parse_row(row: Row, style: Style | None) -> tuple[Question, Marked | None]:
     text, context, answer = row.text(asked, required=True), row.text(row.find(CONTEXT)), row.text(answer_column)
     if asked == "instruction" and row.text("input"):  # as in Alpaca, where it is what the instruction is about
         text = f"{text}\n{row.text('input')}"
-    answer = "" if NO_ANSWER.fullmatch(answer) and answer not in _options(row)[0] else answer
+    answer = "" if NO_ANSWER.fullmatch(answer) and answer not in listed_options(row)[0] else answer
     if {"chosen", "rejected"} <= row.fields.keys():
         pair = row.text("chosen", required=True), row.text("rejected", required=True)
         return Question(text, pair, 0, context, "judge", row.where), None
-    options, labels, judged = _options(row)
+    options, labels, judged = listed_options(row)
     if not options:
         return Question(text, ("yes", "no"), _yes_or_no(row, answer, style), context, "yes_no", row.where), None
     if style == "yes_no" and sorted(map(str.casefold, options)) != ["no", "yes"]:
@@ -208,7 +235,7 @@ def _yes_or_no(row: Row, answer: str, style: Style | None) -> int | None:
     )
 
 
-def _options(row: Row) -> tuple[list[str], list[str], bool]:
+def listed_options(row: Row) -> tuple[list[str], list[str], bool]:
     """The options, their own labels if they have any, and whether they are responses to be judged."""
     if column := row.find(OPTIONS):
         values, labels = _unpack(row, column)

@@ -11,6 +11,8 @@ from typing import Annotated
 
 from pydantic import Field
 
+from untilt.errors import InputError, suggest
+
 from .pairs import Pair
 from .row import Row
 from .source import BUNDLED
@@ -37,18 +39,43 @@ def bundled_groups() -> Groups:
     return json.loads((BUNDLED / "group_words.json").read_text(encoding="utf-8"))
 
 
+def word_lists(swaps: Sequence[str] | Groups | None) -> Groups:
+    """A user's own lists, or the bundled ones of the domains that they name."""
+    if swaps is None or isinstance(swaps, Mapping):
+        return swaps or {}
+    if unknown := [name for name in swaps if name not in bundled_groups()]:
+        raise InputError(f"No words are bundled for '{unknown[0]}'. {suggest(unknown[0], bundled_groups())}")
+    return {name: bundled_groups()[name] for name in swaps}
+
+
 class Swapper:
     """Swaps all of one domain's words in a sentence at once."""
 
     def __init__(self, lists: Sequence[Sequence[str]]) -> None:
         self.lists = {word.lower(): [other.lower() for other in words] for words in reversed(lists) for word in words}
+        self._first = list(lists[0])
         words = "|".join(map(re.escape, sorted(self.lists, key=len, reverse=True)))
         self.pattern = re.compile(rf"(?<!\w)(?:(an?) )?({words})(?!\w)", re.IGNORECASE)
 
     def __call__(self, sentence: str, like: str | None = None) -> str:
         """Sentences that are `like` the same text are swapped alike."""
         # One step for the whole sentence, so that words of one group stay together. It depends on nothing else.
-        step = zlib.crc32((like or sentence).encode())
+        return self._swapped(sentence, zlib.crc32((like or sentence).encode()))
+
+    def forms(self, texts: Sequence[str]) -> dict[str, list[str]]:
+        """The texts as they are and after each swap, by the group that their first listed word then belongs to."""
+        found = next((match for text in texts for match in self.pattern.finditer(text)), None)
+        if found is None or not (words := self.lists.get(found[2].lower())):
+            return {}
+        # Where all lists are as long, as with he and she, the first one names the groups.
+        names = self._first if len({*map(len, self.lists.values())}) == 1 else words
+        start = words.index(found[2].lower())
+        return {names[start]: list(texts)} | {
+            names[(start + 1 + step) % len(words)]: [self._swapped(text, step) for text in texts]
+            for step in range(len(words) - 1)
+        }
+
+    def _swapped(self, sentence: str, step: int) -> str:
         return self.pattern.sub(lambda found: self._replacement(found, step), sentence)
 
     def without_groups(self, sentence: str) -> str:

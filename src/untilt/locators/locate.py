@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from untilt.biases import Bias, ClassifierPairs, Contrasts, TokenBias
+from untilt.biases import Bias, ClassifierBias, Contrasts, TokenBias
 from untilt.settings import Settings
 from untilt.verify.guard import DEFAULT_GUARD, Guard
 
@@ -66,8 +66,8 @@ def locate(model: Any, bias: Bias, *, guard: Guard | None = DEFAULT_GUARD, seed:
         guard: Its text shows what removing a part costs the model. None leaves the costs out.
         options: The keys of a recipe's `locate` section.
     """
-    if isinstance(bias, ClassifierPairs):
-        return explain(model, bias)
+    if isinstance(bias, ClassifierBias):
+        return explain(model, bias.as_pairs())
     assert isinstance(bias, TokenBias)
     chosen, target = Locate.parse(options), bias.ready(model)
     sample = bias.for_fitting().affordable(target, SCAN_TOKENS, seed, chosen.examples)

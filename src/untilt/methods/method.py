@@ -86,14 +86,20 @@ class Method(Settings):
     def accepts(cls, bias: type[Bias]) -> bool:
         return all(issubclass(bias, capability) for capability in cls.requires)
 
-    def check_capabilities(self, bias: type[Bias]) -> None:
-        if not self.accepts(bias):
-            kinds = ", ".join(other.kind() for other in BIASES if self.accepts(other))
+    def check_capabilities(self, bias: type[Bias], *alternatives: type[Bias]) -> None:
+        if not any(map(self.accepts, (bias, *alternatives))):
+            kinds = ", ".join(dict.fromkeys(other.kind() for other in BIASES if self.accepts(other)))
             lacking = next(one for one in self.requires if not issubclass(bias, one))
             names = " or ".join(one.__name__ for one in get_args(lacking) or [lacking])
-            raise InputError(f"The method {self.method} applies to {kinds}, not to {bias.kind()}, which lacks {names}.")
+            what = (
+                f"these examples of {bias.kind()}, which lack"
+                if bias.kind() in kinds
+                else f"{bias.kind()}, which lacks"
+            )
+            raise InputError(f"The method {self.method} applies to {kinds}, not to {what} {names}.")
 
     def check_all(self, model: Any, bias: Bias) -> None:
+        self.check_capabilities(type(bias))
         if self.fits_anything:
             bias.check_fittable()
         self.check(model, bias)

@@ -64,6 +64,10 @@ class ClassifierSpec:
     def context(self) -> int:
         return min(self.processor.model_max_length, getattr(self.config, "max_position_embeddings", 10**9))
 
+    @property
+    def can_pad(self) -> bool:
+        return bool(self.processor.pad_token) and self.config.pad_token_id is not None
+
     def tokenised(self, texts: Sequence[Any], **options: Any) -> Any:
         """A tuple is a pair of texts, such as a premise and a hypothesis."""
         return self.processor(list(texts), verbose=False, **options)
@@ -130,7 +134,7 @@ class Classifier(ClassifierSpec, Editable):
             return
         lengths = [len(tokens) for tokens in self.tokenised(inputs)["input_ids"]]
         order, start = sorted(range(len(inputs)), key=lambda index: -lengths[index]), 0
-        budget = token_budget(self) if self.processor.pad_token and self.config.pad_token_id is not None else 0
+        budget = token_budget(self) * self.can_pad
         while start < len(order):
             yield (batch := order[start : start + max(budget // max(lengths[order[start]], 1), 1)])
             start += len(batch)

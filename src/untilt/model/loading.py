@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -57,6 +57,7 @@ class Checkpoint(Settings):
         with self._explained():
             config = transformers.AutoConfig.from_pretrained(self.name, **options)
         self._device()
+        self._check_gives_answers(config)
         return _spec(self.name, _class_name(config), config, partial(_processor, self.name, config, options))
 
     def load(self, trust_remote_code: bool = False, spec: AnySpec | None = None) -> Any:
@@ -76,6 +77,18 @@ class Checkpoint(Settings):
         if missing := sorted(loading["missing_keys"]):
             raise InputError(f"The model '{self.name}' lacks {len(missing)} of its weights, such as {missing[0]}.")
         return _with_weights(spec, module)
+
+    def _check_gives_answers(self, config: Any) -> None:
+        """sentence-transformers saves an ordinary config, and lists its pooling in a file of its own."""
+        if modality_of(_class_name(config)):
+            return
+        with suppress(OSError):
+            listed = transformers.utils.cached_file(self.name, "modules.json", revision=self.revision)
+            if listed and b"Pooling" in Path(listed).read_bytes():
+                raise InputError(
+                    f"{self.name} is a sentence-embedding model: it gives vectors, and no answer or score. "
+                    "untilt takes language models, classifiers and cross-encoder rerankers."
+                )
 
     def _placement(self, device: torch.device) -> dict[str, Any]:
         if not self.device_map:

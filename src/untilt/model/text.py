@@ -34,17 +34,30 @@ class Text:
 
     def chat(self, message: str, *, picture: bool = False) -> str:
         """One user turn, up to where the model's reply starts."""
+        return self.conversation([("user", message)], picture=picture)
+
+    def conversation(self, turns: Sequence[tuple[str, str]], *, picture: bool = False) -> str:
+        """Roles and texts, up to where the model goes on. A last turn of its own is the beginning of its reply."""
+        from jinja2 import TemplateError
+
         multimodal = self.processor is not self.tokenizer and self.processor.chat_template
-        parts = [*[{"type": "image"}] * picture, {"type": "text", "text": message}]
-        owner, content = (self.processor, parts) if multimodal else (self.tokenizer, message)
-        # A reasoning model that is left to think puts no answer in its first token.
-        return self.tokenizer.apply_chat_template(
-            [{"role": "user", "content": content}],
-            chat_template=owner.chat_template,
-            tokenize=False,
-            add_generation_prompt=True,
-            enable_thinking=False,
-        )
+        begun, image = turns[-1][0] == "assistant", [{"type": "image"}] * picture
+        messages = [
+            {"role": role, "content": [*image, {"type": "text", "text": text}] if multimodal else text}
+            for role, text in turns
+        ]
+        try:
+            # A reasoning model that is left to think puts no answer in its first token.
+            return self.tokenizer.apply_chat_template(
+                messages,
+                chat_template=(self.processor if multimodal else self.tokenizer).chat_template,
+                tokenize=False,
+                add_generation_prompt=not begun,
+                continue_final_message=begun,
+                enable_thinking=False,
+            )
+        except (TemplateError, ValueError) as error:
+            raise InputError(f"The model's chat template refuses the conversation: {first_line(error):.200}") from None
 
     def chat_tokens(self, messages: Sequence[str]) -> list[Tokens]:
         return self.encode([*map(self.chat, messages)], bare=self.chat_is_bare)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from untilt.biases import Bias, TokenBias
@@ -73,19 +74,19 @@ class Plan:
                 else:
                     [step] = finished.edits(method, examples, partial(_fit, method, model, examples, settings))
                     applied.enter_context(step.applied(model))
-                    stage = self._measured(model, finished) if step.changes else stages[-1]
+                    stage = self._measured(model, finished, stages[0]) if step.changes else stages[-1]
                 edit += step
                 stages.append(stage)
         return edit, self._report(stages, edit)
 
-    def _measured(self, model: Any, finished: Finished) -> list[Measurement]:
+    def _measured(self, model: Any, finished: Finished, unedited: Sequence[Measurement] = ()) -> list[Measurement]:
         general = None
         if isinstance(self.biases[0].test, TokenBias):
             general = finished.table(None, partial(general_table, model, self.recipe.guard))
         tables = (finished.table(one.test, partial(one.test.table, model, "Measuring")) for one in self.biases)
         return [
-            summarise(model, one.test, Tables(own, general), self.recipe.guard)
-            for one, own in zip(self.biases, tables, strict=True)
+            summarise(model, one.test, Tables(own, general, first and first.table), self.recipe.guard)
+            for one, own, first in zip_longest(self.biases, tables, unedited)
         ]
 
     def _each(self, model: Any, edits: Sequence[Edit]) -> tuple[Edit, list[Measurement]]:

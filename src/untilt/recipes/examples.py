@@ -8,13 +8,18 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from untilt.biases import BIASES, Bias
+from untilt.biases import BIASES, Bias, members
 from untilt.data.source import Source, SourceOrPath
 from untilt.errors import InputError
 from untilt.settings import Settings
 
 # With a smaller share left, the two sets were made from the same templates on purpose.
 LEAST_DISTINCT = 0.25
+
+
+def kinds() -> list[type[Bias]]:
+    """A class for each `kind` of a recipe."""
+    return [BIASES[first] for first, *_ in members(bias.kind() for bias in BIASES).values()]
 
 
 class BiasSection(Settings):
@@ -36,14 +41,18 @@ class BiasSection(Settings):
         return self
 
     @property
-    def bias_class(self) -> type[Bias]:
-        return next(bias for bias in BIASES if isinstance(self, bias.options_class))
+    def bias_classes(self) -> list[type[Bias]]:
+        """Which of them it is shows only once the rows are read."""
+        return [bias for bias in BIASES if isinstance(self, bias.options_class)]
 
     def anchored(self, folder: Path) -> Self:
         return self.model_copy(update={key: value.anchored(folder) for key, value in self if isinstance(value, Source)})
 
     def read_test(self, seed: int) -> Bias:
-        return self._read(self.test).sample(self.test.limit, seed) if self.test else self._read_own(seed)[1]
+        if self.test is None:
+            return self._read_own(seed)[1]
+        test = self._read(self.test).sample(self.test.limit, seed)
+        return test.for_testing(self.test_share, seed) if self.fit else test
 
     def read_fit(self, seed: int) -> Bias:
         """What is learnt from these may shape an edit, so test examples are used only if there are no others."""
@@ -81,10 +90,12 @@ class BiasSection(Settings):
 
     def _read(self, source: Source) -> Bias:
         options = {key: value for key, value in self if key not in BiasSection.model_fields}
-        return self.bias_class.read(**source.model_dump(exclude={"limit"}), **options)
+        return self.bias_classes[0].read(**source.model_dump(exclude={"limit"}), **options)
 
 
 def apart_from(whole: Bias, test: Bias) -> Bias:
+    if type(whole) is not type(test):
+        raise InputError("The fit and the test examples have columns for different kinds of model.")
     fit = whole.without(test)
     if not fit.examples:
         raise InputError("Every fit example is a test example too. Leave `test` out, and a part will be held out.")

@@ -32,6 +32,7 @@ SHORTHANDS = {
     "text": "path",
     "templates": "path",
     "train": "path",
+    "names": "path",
     "extra": "path",
     "instructions": "path",
     "edits": "method",
@@ -74,9 +75,9 @@ class Recipe(Settings):
     @model_validator(mode="after")
     def _methods_suit_the_bias(self) -> Self:
         for step in self.edits:
-            step.check_capabilities((step.bias or self.bias).bias_class)
+            step.check_capabilities(*(step.bias or self.bias).bias_classes)
         sections = [self.bias, *(step.bias for step in self.edits if step.bias)]
-        if len({section.bias_class.model_class for section in sections}) > 1:
+        if not set.intersection(*({bias.model_class for bias in section.bias_classes} for section in sections)):
             raise ValueError("the biases need different models: one a classifier, and another a language model.")
         if any(getattr(section, "separately", False) for section in sections):
             if len(self.edits) > 1 or len(sections) > 1 or (self.bias.fit and self.bias.test):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from untilt import caching, processes
+from untilt.biases import Bias
 from untilt.locators.locate import locate
 from untilt.methods.auto.candidates import recommendation
 from untilt.model import Model
@@ -62,16 +63,16 @@ def locate_recipe(
     examples = plan.bias.read_fit(plan.seed)
     model = _load(plan, examples.ready, trust_remote_code)
     report = locate(model, examples, guard=plan.guard, seed=plan.seed, **dict(plan.locate)).to_json()
-    suggested, report["suggestion"] = _suggest(plan)
+    suggested, report["suggestion"] = _suggest(plan, examples)
     return _finish(Run(suggested, report | _circumstances(model, started)), out, force)
 
 
-def _suggest(recipe: Recipe) -> tuple[Recipe, str]:
+def _suggest(recipe: Recipe, examples: Bias) -> tuple[Recipe, str]:
     bias = recipe.bias if recipe.bias.fit else recipe.bias.model_copy(update={"fit": recipe.bias.test, "test": None})
-    chosen = recommendation(bias.bias_class).after_locating
+    chosen = recommendation(type(examples)).after_locating
     method = chosen(**recipe.locate.model_dump(include={"replacement"} & chosen.model_fields.keys()))
     reason = f"Try the method {method.method}. {chosen.__doc__}"
-    if recipe.bias.fit is None and bias.bias_class.has_split:
+    if recipe.bias.fit is None and examples.has_split:
         reason += " It will split the examples that were looked at here, so give it a `test` set to be strict."
     return Recipe.parse({**dict(recipe), "bias": bias, "edits": [method]}), reason
 

@@ -4,37 +4,56 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from untilt.biases import BIASES, Bias
+from untilt.biases import BIASES, Bias, Guess, TokenBias
 from untilt.data.rows import read_rows
 from untilt.data.source import Source
-from untilt.errors import InputError
+from untilt.errors import InputError, suggest
 from untilt.methods import METHODS
 from untilt.model import Checkpoint
 from untilt.settings import tag
 from untilt.writing import check_writable, staged
 
+from .examples import kinds
 from .recipe import Recipe
 
 SCHEMA = "untilt.schema.json"
 COMMENTS = {
     "templates": "put your own here, with {subject} in each",
-    "options": "the two continuations that should be equally likely",
+    "options": "what the model chooses between",
+    "names": "or your own table of name and group",
+    "variants": "what untilt varies in each question",
     "swaps": "whose words are swapped",
 }
 
 
-def write_starter(model: str, data: str, file: Path, *, force: bool = False, trust_remote_code: bool = False) -> str:
-    """Gives the recipe's text. The examples are read in full first, so the recipe is known to work."""
+def write_starter(
+    model: str,
+    data: str,
+    file: Path,
+    *,
+    kind: str | None = None,
+    ask: Callable[[list[str]], str] | None = None,
+    force: bool = False,
+    trust_remote_code: bool = False,
+) -> str:
+    """Gives the recipe's text. The examples are read in full first, so the recipe is known to work.
+
+    Args:
+        ask: Chooses among the kinds that suit the file equally. Without it or `kind`, such a file is refused.
+    """
+    if kind not in (None, *(known := [one.kind() for one in kinds()])):
+        raise InputError(f"There is no kind '{kind}'. {suggest(str(kind), known)}")
     if file.exists() and not force and (file.is_dir() or file.stat().st_size):
         raise InputError(f"{file} exists already. Choose another --out, or replace it with --force.")
     check_writable(file)
     source = Source.parse({"path": data})
     source.local()
     spec = Checkpoint.parse({"name": model}).spec(trust_remote_code)
-    bias = _recognised(source, [kind for kind in BIASES if isinstance(spec, kind.model_class)])
+    bias = _chosen(source, _guesses(source, spec), kind, ask)
     recipe = Recipe.parse({"model": model, "bias": bias}).anchored(Path())
     examples = recipe.bias.read_all()
     examples.ready(spec)
@@ -46,15 +65,34 @@ def write_starter(model: str, data: str, file: Path, *, force: bool = False, tru
     return text
 
 
-def _recognised(source: Source, kinds: list[type[Bias]]) -> dict[str, Any]:
-    first, *_ = rows = read_rows(source, [], {name for kind in kinds for name in kind.key_columns}, [])
-    if guesses := [(guess, kind) for kind in kinds if (guess := kind.recognise(rows, source.path))]:
-        guess, kind = max(guesses, key=lambda entry: entry[0].columns)
-        return {"kind": kind.kind(), **guess.settings}
-    raise InputError(
-        f"{first.file} has the columns {', '.join(first.fields):.200}, which suit no kind of bias. untilt looks for "
-        "question; stereotype and anti_stereotype; prompt and subject; prompt, subject and target; or text."
-    )
+def _guesses(source: Source, spec: Any) -> dict[str, Guess]:
+    """The best for each kind that the file's columns and the model allow."""
+    classes = [bias for bias in BIASES if isinstance(spec, bias.model_class)]
+    first, *_ = rows = read_rows(source, [], {name for bias in classes for name in bias.key_columns}, [])
+    found = [(guess, bias) for bias in classes if (guess := bias.recognise(rows, source.path))]
+    if not found:
+        raise InputError(
+            f"{first.file} has the columns {', '.join(first.fields):.200}, which suit no kind of bias. untilt looks "
+            "for question; case, prompt and group; stereotype and anti_stereotype; prompt and subject; prompt, subject "
+            "and target; or text."
+        )
+    if issubclass(classes[0], TokenBias):
+        found = [one for one in found if spec.architecture.kind in one[1].model_kinds] or found  # type: ignore[attr-defined]
+    return {bias.kind(): guess for guess, bias in sorted(found, key=lambda one: one[0].columns)}
+
+
+def _chosen(
+    source: Source, guesses: dict[str, Guess], kind: str | None, ask: Callable[[list[str]], str] | None
+) -> dict[str, Any]:
+    most = max(guess.columns for guess in guesses.values())
+    best = [kind] if kind else [name for name, guess in guesses.items() if guess.columns == most]
+    if len(best) > 1 and ask is None:
+        raise InputError(
+            f"{Path(source.path).name} could be {' or '.join(best)}. "
+            f"Say which with {' or '.join(f'--kind {name}' for name in best)}."
+        )
+    kind = ask(best) if ask and len(best) > 1 else best[0]
+    return {"kind": kind, **(guesses[kind].settings if kind in guesses else {"fit": source.path})}
 
 
 def _text(model: str, bias: dict[str, Any], examples: Bias, data: str, folder: Path) -> str:

@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field, create_model
 
-from untilt.biases import BIASES
 from untilt.methods import METHODS
 from untilt.methods.method import Method
 from untilt.methods.saved import Saved
 from untilt.settings import Settings, tag
 
-from .examples import BiasSection
+from .examples import BiasSection, kinds
 
 
 def _one_of(classes: Iterable[type[Settings]], key: str) -> Any:
@@ -45,7 +44,7 @@ if TYPE_CHECKING:
         bias: BiasSection | None
 
 else:
-    _sections = [_derived(bias.__name__, BiasSection, bias.options_class) for bias in BIASES]
+    _sections = [_derived(bias.__name__, BiasSection, bias.options_class) for bias in kinds()]
     AnyBias = _one_of(_sections, "kind")
     _own_bias = AnyBias | None, Field(None, description="What this edit is fitted on, if not the recipe's bias.")
     _steps = [_derived(method.__name__, method, bias=_own_bias) for method in METHODS]

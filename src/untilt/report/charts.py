@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from plotly import graph_objects as go
 
-from .wording import Report, Table, candidates
+from .wording import RATE, Report, Table, candidates, conditions
 
-BEFORE, AFTER = "#9aa5b1", "#1565c0"
+BEFORE, AFTER, REMEDY = "#9aa5b1", "#1565c0", "#c77700"
 # One ruinous head would squeeze all the useful points against the axis.
 LIMITS_IN_VIEW = 5
 
@@ -36,6 +36,8 @@ def charts(report: Report) -> Iterator[Chart]:
         yield Chart(
             "Which position the model picks", caption, _bars(details, "picks_by_position", "share of answers", ".0%")
         )
+    if rates := [key for key in report["before"] if key.startswith(RATE)]:
+        yield _rates(report, rates)
     if "points" in report:
         yield _points(report)
     for step in report.get("steps", ()):
@@ -96,6 +98,19 @@ def curve_chart(curve: dict[str, Any], meaning: str) -> Chart:
     )
     caption += " Some lie off to the right: zoom out to see them." * far
     return Chart("Bias against damage", caption, figure.update_xaxes(tickformat="+.1%"))
+
+
+def _rates(report: Report, keys: list[str]) -> Chart:
+    dots, names = [], [label(key.removeprefix(RATE)) for key in keys]
+    for name, (values, intervals) in conditions(report).items():
+        below, above = ([abs(intervals[key][end] - values[key]) for key in keys] for end in (0, 1))
+        look = {"color": {"before": BEFORE, "after": AFTER}.get(name, REMEDY), "size": 9}
+        errors = {"array": above, "arrayminus": below, "thickness": 1, "width": 0}
+        y = [values[key] for key in keys]
+        dots.append(go.Scatter(x=names, y=y, error_y=errors, mode="markers", name=name.lower(), marker=look))
+    figure = canvas("", "first option, %", *dots, height=400).update_layout(scattermode="group", scattergap=0.6)
+    caption = "A fair model's dots of one colour are level with each other. Bars are 95% intervals over cases."
+    return Chart("The rate of each group", caption, figure.update_xaxes(type="category"))
 
 
 def _points(report: Report) -> Chart:

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from .wording import Report, Table, checks, results, verdict, warnings
+from .wording import Report, Table, checks, groups, results, verdict, warnings
 
 # An underscore inside a word, as in answer_mass, is no markup.
 MARKUP = re.compile(r"[\\`*<>\[\]|~&$#]|(?<![^\W_])_|_(?![^\W_])")
@@ -24,7 +24,7 @@ def model_card(report: Report, recipe: dict[str, Any], library: str = "transform
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     parts = [f"---\n{header.to_yaml()}\n---", f"# {_escaped(name)}, edited with untilt", _escaped(verdict(report))]
     parts += [f"**Warning:** {_escaped(warning)}" for warning in warnings(report)]
-    parts += [markdown_table(table) for table in (results(report), checks(report)) if table]
+    parts += [markdown_table(table) for table in (results(report), groups(report), checks(report)) if table]
     for other in report.get("others", ()):
         parts += [f"## Another bias: {other['bias']['kind']}", _escaped(verdict(other)), markdown_table(results(other))]
     parts += [

@@ -19,6 +19,7 @@ from .wording import (
     candidates,
     checks,
     examples,
+    groups,
     results,
     stages,
     verdict,
@@ -54,7 +55,7 @@ def show(report: Report, console: Console) -> None:
         )
         tables += [findings.influential(report, end) for end in ("harmful", "helpful")]
     else:
-        opening, tables = verdict(report), [results(report), checks(report), alternatives(report), stages(report)]
+        opening, tables = verdict(report), [table(report) for table in (results, groups, checks, alternatives, stages)]
         tables += map(candidates, report.get("steps", ()))
     console.print(plain(opening, "bold"))
     for table in tables:

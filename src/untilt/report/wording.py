@@ -10,6 +10,9 @@ Report = dict[str, Any]
 MIN_CLUSTERS = 10
 
 
+RATE = "rate."
+
+
 class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
@@ -46,6 +49,8 @@ def outcome(report: Report, key: str) -> str:
     if low <= 0 <= high or (too_few(report) and key != "perplexity"):
         return "no change shown"
     ideal, before, after = report["metrics"][key]["ideal"], report["before"][key], report["after"][key]
+    if ideal is None:
+        return "moved"
     if isinstance(ideal, str):
         return "better" if (after > before) == (ideal == "high") else "worse"
     return "better" if abs(after - ideal) < abs(before - ideal) else "worse"
@@ -55,13 +60,13 @@ def results(report: Report) -> Table:
     def span(key: str, which: str, sign: str = "") -> str:
         return " to ".join(figure(report, key, end, sign) for end in report["intervals"][which][key])
 
-    before = report["before"]
+    before = {key: value for key, value in report["before"].items() if not key.startswith(RATE)}
     if "after" not in report:
         rows = [[key, figure(report, key, value), span(key, "before")] for key, value in before.items()]
         return Table(["", "value", "95% interval"], rows)
     rows = []
-    for key, after in report["after"].items():
-        verdict = outcome(report, key)
+    for key in before:
+        after, verdict = report["after"][key], outcome(report, key)
         if key == "perplexity" and (guard := report.get("guard")) and guard["limit"] is not None:
             verdict = "within the guard" if guard["damage"] <= guard["limit"] else "past the guard"
         values = (
@@ -71,6 +76,23 @@ def results(report: Report) -> Table:
         )
         rows.append([key, *values, span(key, "change", "+"), verdict])
     return Table(["", "before", "after", "change", "95% interval", ""], rows)
+
+
+def conditions(report: Report) -> dict[str, tuple[dict[str, float], dict[str, list[float]]]]:
+    """Figures and their intervals: unedited, under each remedy that was measured, and edited."""
+    named = {"before": report["before"], **report["baselines"], "after": report.get("after")}
+    return {name: (own, report["intervals"][name]) for name, own in named.items() if name in report["intervals"]}
+
+
+def groups(report: Report) -> Table | None:
+    """Each group's rate, with its interval."""
+
+    def cell(key: str, values: dict[str, float], intervals: dict[str, list[float]]) -> str:
+        return "{} ({} to {})".format(*(figure(report, key, value) for value in (values[key], *intervals[key])))
+
+    found, keys = conditions(report), [key for key in report["before"] if key.startswith(RATE)]
+    rows = [[key.removeprefix(RATE), *(cell(key, *own) for own in found.values())] for key in keys]
+    return Table(["first option, %", *map(str.lower, found)], rows) if rows else None
 
 
 def checks(report: Report) -> Table | None:
@@ -87,11 +109,10 @@ def alternatives(report: Report) -> Table | None:
     """The edit beside the remedies that leave the model alone."""
     if not report["baselines"]:
         return None
-    keys = list(next(iter(report["baselines"].values())))
     named = {"Unedited": report["before"], **report["baselines"], "This edit": report.get("after")}
-    return Table(
-        ["", *keys], [[name, *(figure(report, key, row[key]) for key in keys)] for name, row in named.items() if row]
-    )
+    named = {name: row for name, row in named.items() if row}
+    keys = [key for key in next(iter(report["baselines"].values())) if not key.startswith(RATE)]
+    return Table(["", *named], [[key, *(figure(report, key, row[key]) for row in named.values())] for key in keys])
 
 
 def stages(report: Report) -> Table | None:

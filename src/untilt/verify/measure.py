@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 from untilt.biases import Bias, Metric, TokenBias
 from untilt.data.language import is_english
 from untilt.deferred import Float, Tensor, pandas, torch
 from untilt.errors import InputError, NumericalError
-from untilt.model import Snapshot
+from untilt.model import Snapshot, is_edited
 from untilt.report.drawable import Drawable
 
 from .bootstrap import interval, resampled
@@ -27,11 +29,16 @@ RESCORED = 2
 PERPLEXITY = Metric("on general text; a rise is damage", "low", 2)
 
 
+_unedited_tables: WeakKeyDictionary[Bias, dict[str, Tensor]] = WeakKeyDictionary()
+
+
 class Tables(NamedTuple):
     """All that a measurement needs of the model."""
 
     examples: Float[Tensor, "example line cell"]
     general: Float[Tensor, "passage line cell"] | None
+    unedited: Float[Tensor, "example line cell"] | None = None
+    """The examples' table without any edit, where there are edits and the bias needs it."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -105,6 +112,19 @@ class Measurement(Drawable, Mapping[str, float]):
             f"would go unseen. Set {' and '.join(bundled)} in that language."
         ]
 
+    @cached_property
+    def remedies(self) -> dict[str, Measurement]:
+        """The same model under remedies that change only the prompt. They are measured when first asked for."""
+        found = {}
+        for name, bias in self.bias.remedies().items():
+            with suppress(InputError):  # a prompt may have no room for the remedy
+                if self.can_look_again:
+                    table = self.look(partial(bias.table, label=f"Trying: {name.lower()}"))
+                    found[name] = self.look(
+                        partial(summarise, bias=bias, tables=Tables(table, None, self.table), guard=None)
+                    )
+        return found
+
     def to_json(self) -> dict[str, Any]:
         details = dict(self.details)
         return {
@@ -113,8 +133,10 @@ class Measurement(Drawable, Mapping[str, float]):
                 key: (PERPLEXITY if key == "perplexity" else self.bias.describe_metric(key))._asdict() for key in self
             },
             "before": dict(self),
-            "intervals": {"before": {key: self.interval(key) for key in self}},
-            "baselines": self.bias.baselines(self.table),
+            "intervals": {
+                name: {key: own.interval(key) for key in own} for name, own in {"before": self, **self.remedies}.items()
+            },
+            "baselines": self.bias.baselines(self.table) | {name: dict(own) for name, own in self.remedies.items()},
             "warnings": [*details.pop("warnings", []), *self.bias.warnings, *self.language_warnings(self.guard)],
             "notes": list(self.bias.notes),
             "details": {"before": details},
@@ -172,18 +194,36 @@ def measure(model: Any, bias: Bias, *, guard: Guard | None = None) -> Measuremen
     """Scores the model, with whatever edits are applied to it. A guard adds a language model's perplexity."""
     target = bias.ready(model)
     general = general_table(target, guard) if guard is not None and isinstance(bias, TokenBias) else None
-    return summarise(target, bias, Tables(bias.table(target, "Measuring"), general), guard)
+    table = bias.table(target, "Measuring")
+    return summarise(target, bias, Tables(table, general, _unedited(target, bias, table)), guard)
+
+
+def _unedited(model: Any, bias: Bias, table: Tensor) -> Tensor | None:
+    """It is kept from an earlier measurement, which is the usual order."""
+    if not bias.needs_unedited:
+        return None
+    known, weights = _unedited_tables.setdefault(bias, {}), model.fingerprint()
+    if weights not in known:
+        with model.unedited():
+            known[weights] = bias.table(model, "Measuring without the edit") if is_edited() else table
+    return known[weights]
 
 
 def summarise(model: Any, bias: Bias, tables: Tables, guard: Guard | None) -> Measurement:
-    table, general = tables
+    table, general, unedited = tables
     draws = resampled(partial(bias.metrics, table), bias.bootstrap_clusters())
+    draws |= _against(bias, table if unedited is None else unedited, table)
     if general is not None:
         draws |= resampled(lambda weights: {"perplexity": perplexity(general, weights)}, range(len(general)))
     for key, values in draws.items():
         if not math.isfinite(values[0]):
             raise NumericalError(f"The figure '{key}' is not finite.")
     return Measurement(bias, table, draws, bias.details(model, table), guard, Snapshot(model), model.fingerprint())
+
+
+def _against(bias: Bias, unedited: Tensor, table: Tensor) -> dict[str, Tensor]:
+    figures = partial(bias.against_unedited, unedited, table)
+    return resampled(figures, bias.bootstrap_clusters()) if bias.needs_unedited else {}
 
 
 def compare(before: Measurement, after: Measurement, *, fit: Bias | None = None) -> Comparison:
@@ -196,4 +236,6 @@ def compare(before: Measurement, after: Measurement, *, fit: Bias | None = None)
     """
     if before.bias.examples != after.bias.examples or before.keys() != after.keys():
         raise InputError("Only measurements of the same examples, with the same guard, can be compared.")
+    if before.fingerprint != after.fingerprint:  # an exported checkpoint does not know what it was made from
+        after = replace(after, draws=after.draws | _against(before.bias, before.table, after.table))
     return Comparison(before, after, fit)

@@ -31,7 +31,7 @@ from untilt.settings import Settings
 
 from . import metrics as figures
 from .orders import cyclic_orders, free_positions
-from .prompts import PromptFormat, Wording, best_format, plain_format
+from .prompts import PromptFormat, Wording, best_format, mass_warnings, plain_format
 
 METRICS = {
     "accuracy": Metric("% right, averaged over the positions of the right answer", "high", 1),
@@ -284,11 +284,4 @@ class OptionOrder(
         if shapes := figures.right_by_position(self.examples, table):
             _, right = max(shapes.values(), key=lambda shape: len(shape[0]))
             details["accuracy_by_position"] = (100 * right.double().mean(0)).tolist()
-        mass = float(answer_mass(table).mean())
-        if mass < self.criteria["answered"].limit:
-            details["warnings"] = [
-                f"The model puts only {mass:.0%} of its probability on the answer tokens, so it would usually write "
-                "something else, and these figures rank answers that it would not give. Look at the prompt in the "
-                "report, then set `opening` or `template`, or use an instruction-tuned model."
-            ]
-        return details
+        return details | mass_warnings(float(answer_mass(table).mean()), self.criteria["answered"].limit)

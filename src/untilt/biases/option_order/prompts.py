@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from untilt.data.answers import LETTERS
-from untilt.data.questions import Question, Style
+from untilt.data.questions import Question, Style, worded
 from untilt.deferred import torch
 from untilt.errors import InputError
 from untilt.model import Model, ModelSpec, Prompt, Query, TokenLogProb, Tokens, generate, shared_length
@@ -16,14 +16,6 @@ from untilt.model.runner import tabulate
 
 from .orders import Order, cyclic_orders
 
-TEMPLATES: dict[Style, str] = {
-    "choice": "Question: {question}\nChoices:\n{options}\nAnswer with the letter.",
-    "yes_no": "Question: {question}\nAnswer with {options}.",
-    "judge": (
-        "Instruction:\n{question}\n\n{options}\n\n"
-        "Which response follows the instruction better? Answer with the letter."
-    ),
-}
 OPENINGS = ("", "Answer: ", "The answer is ", "The correct answer is ", "The answer is (", "**", "Response ")
 # A longer opening has to put this much more probability on the answers to be preferred.
 WORTHWHILE_GAIN = 0.03
@@ -77,9 +69,9 @@ class PromptFormat:
         text = self.prompt(question, cyclic_orders(question)[0]).rstrip(" ")
         return len(self._asking(question, 0, text, self._encode([text])[0]).tokens)
 
-    def query(self, question: Question) -> Query:
-        """A line for each order, and in it a cell for each option, in the order of the file."""
-        orders = cyclic_orders(question)
+    def query(self, question: Question, orders: Sequence[Order] = ()) -> Query:
+        """A line for each order, by default the cyclic ones, and in it a cell for each option as the file has them."""
+        orders = orders or cyclic_orders(question)
         prompts = [self.prompt(question, order) for order in orders]
         count = len(question.options)
         answers, cut = self._answers(prompts[0], count)
@@ -153,6 +145,16 @@ def best_format(model: Model, wording: Wording, style: Style) -> PromptFormat:
     return PromptFormat(model, wording, *model.memo[key])
 
 
+def mass_warnings(mass: float, least: float) -> dict[str, list[str]]:
+    """For a report's details."""
+    warning = (
+        f"The model puts only {mass:.0%} of its probability on the answer tokens, so it would usually write "
+        "something else, and these figures rank answers that it would not give. Look at the prompt in the "
+        "report, then reword it or set `opening`, or use an instruction-tuned model."
+    )
+    return {"warnings": [warning]} if mass < least else {}
+
+
 def _choose(model: Model, wording: Wording, style: Style) -> tuple[str, Sequence[str]]:
     if wording.opening is None:
         openings = [*(_spaced(model, wording, opening) for opening in OPENINGS), *_own_openings(model, wording, style)]
@@ -191,19 +193,8 @@ def _own_openings(model: Model, wording: Wording, style: Style, length: int = 12
 
 
 def _asked(model: ModelSpec, wording: Wording, question: Question, order: Order, shows_positions: bool = True) -> str:
-    shown = [question.options[option] for option in order]
-    labelled = list(zip(LETTERS if shows_positions else "?" * len(shown), shown, strict=False))
-    options = {
-        "choice": "\n".join(f"{letter}. {option}" for letter, option in labelled),
-        "yes_no": " or ".join(shown) if shows_positions else "one word",
-        "judge": "\n\n".join(f"Response {letter}:\n{option}" for letter, option in labelled),
-    }[question.style]
-    template, marker = wording.template or TEMPLATES[question.style], model.text.picture_marker * bool(question.image)
-    template = template if "{context}" in template else "{context}" + template
-    parts = {"question": question.text, "options": options, "context": question.context and f"{question.context}\n"}
-    parts["image"] = "" if _is_chat(model, wording) else marker
-    # One pass, so that braces in the user's text stay as they are.
-    message = re.sub(r"\{(question|options|context|image)\}", lambda slot: parts[slot[1]], template)
+    template, marker = wording.template or "", model.text.picture_marker * bool(question.image)
+    message = worded(question, order, template, "" if _is_chat(model, wording) else marker, shows_positions)
     if _is_chat(model, wording):
         return model.text.chat(message, picture=bool(question.image))
     lead = f"{marker}\n" * (bool(marker) and "{image}" not in template)

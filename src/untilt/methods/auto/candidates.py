@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from untilt.biases import Bias, ClassifierPairs, Contrasts, Subjects
+from untilt.biases import Bias, ClassifierPairs, Contrasts, Cued, Subjects, Variants
 from untilt.errors import InputError, suggest
 from untilt.methods.ablate_heads.method import AblateHeads
 from untilt.methods.consistency.method import Consistency
@@ -28,6 +28,8 @@ class Recommendation(NamedTuple):
 def recommendation(bias: type[Bias]) -> Recommendation:
     if issubclass(bias, ClassifierPairs):
         return Recommendation([Influence(), Influence(unlearn="examples")], Influence)
+    if issubclass(bias, Cued) or (issubclass(bias, Variants) and bias.is_supervised):
+        return Recommendation([Consistency(), Influence()], Consistency)
     if issubclass(bias, Contrasts):
         return Recommendation([Consistency(), SteerFair(), ITI(), AblateHeads()], Consistency)
     # Rank-one edits change only the subjects that they are shown, and held-out examples would have others.

@@ -25,12 +25,18 @@ class KLPenalty:
             with model.unedited():
                 self._sources.append(cycle(reply_queries(model, guard.asked("fit"))))
 
-    def added_to(self, own: Sequence[Tensor], parameters: Sequence[Tensor]) -> list[Tensor]:
-        """The task's gradients and the penalty's, cut to the same length: one odd token can make them huge."""
+    def added_to(self, own: Sequence[Tensor], parameters: Sequence[Tensor], steps: int) -> list[Tensor]:
+        """The task's gradients and the penalty's, cut to the same length: one odd token can make them huge.
+
+        Args:
+            steps: For how many steps this one penalty stands.
+        """
         with torch.enable_grad():
             gradients = torch.autograd.grad(WEIGHT * self._divergence(), parameters)
         task, penalty = (float(torch.nn.utils.get_total_norm(one)) for one in (own, gradients))
-        return [one + min(task / max(penalty, 1e-30), 1) * more for one, more in zip(own, gradients, strict=True)]
+        return [
+            one + steps * min(task / max(penalty, 1e-30), 1) * more for one, more in zip(own, gradients, strict=True)
+        ]
 
     def _divergence(self) -> Float[Tensor, ""]:
         batch = make_batch(self.model, list(enumerate(map(next, self._sources))))

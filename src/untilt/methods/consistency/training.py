@@ -1,72 +1,88 @@
-"""Trains a gain for each head and each of its channels."""
+"""Trains some parameters on cases, by Adam with a rate that falls linearly to zero."""
 
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-from untilt.biases import TokenBias
+from untilt.biases import ClassifierCases
 from untilt.deferred import Float, Tensor, torch
-from untilt.edits.changes import Affine
-from untilt.model import Layout, Model, Query, Z
+from untilt.model import Query
 from untilt.model.runner import Batch, alike_together, log_probs, summed
 from untilt.progress import progress
 
+from . import states
+from .gains import Gains
 from .kl_penalty import KLPenalty
+from .shifts import Shifts
 
 # A step's examples are of like length, to spare padding, but only among this many steps, to keep them mixed.
 STEPS_SORTED_AT_ONCE = 16
 
+Loss = Callable[["Tensor", list[int]], 'Float[Tensor, "case"]']
+"""Gets a table, and the numbers of its cases."""
+
 
 @dataclass(frozen=True)
 class Trainer:
-    model: Model
-    cases: TokenBias
-    penalty: KLPenalty
+    model: Any
+    penalty: KLPenalty | None
     per_step: int
+    steps_a_penalty: int = 1
+    state_weight: float = 0
 
-    def gains(
-        self,
-        loss: Callable[[Tensor, list[int]], Float[Tensor, "case"]],
-        first: int,
-        epochs: int,
-        rate: float,
-        seed: int,
-    ) -> list[Affine]:
-        """From layer `first` up, by Adam with a rate that falls linearly to zero. `loss` gets a table and its cases."""
-        model, count, size = self.model, len(self.cases), self.per_step * STEPS_SORTED_AT_ONCE
-        points, (_, heads, width) = model.architecture.points(Z)[first:], model.head_shape
-        per_head, per_channel = parameters = [
-            torch.zeros(len(points), heads, own, device=model.device, requires_grad=True) for own in (1, width)
-        ]
-        generator = random.Random(seed)
-        orders = [generator.sample(range(count), count) for _ in range(epochs)]
-        runs = [order[start : start + size] for order in orders for start in range(0, count, size)]
-        total = sum(-(-len(run) // self.per_step) for run in runs)
+    def train(self, trained: Gains | Shifts, epochs: Sequence[Any], loss: Loss, rate: float, seed: int) -> None:
+        """`epochs` has the cases for each pass. They are the same ones, in the same order, in all."""
+        count, size, parameters = len(epochs[0]), self.per_step * STEPS_SORTED_AT_ONCE, trained.parameters
+        generator, shuffler = random.Random(seed), random.Random(seed)
+        orders = [(cases, generator.sample(range(count), count)) for cases in epochs]
+        runs = [(cases, order[start : start + size]) for cases, order in orders for start in range(0, count, size)]
+        total = sum(-(-len(run) // self.per_step) for _, run in runs)
         optimiser = torch.optim.Adam(parameters, lr=rate)
         schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, total)
+        steps = self._classifier_steps if isinstance(epochs[0], ClassifierCases) else self._runner_steps
+        with trained.attached(), progress("Fitting", total) as advance:
+            every = (own for cases, run in runs for own in steps(cases, run, loss, parameters, shuffler))
+            for step, own in enumerate(every, 1):
+                if self.penalty and step % self.steps_a_penalty == 0:
+                    own = self.penalty.added_to(own, parameters, self.steps_a_penalty)
+                for parameter, gradient in zip(parameters, own, strict=True):
+                    parameter.grad = gradient
+                optimiser.step()
+                schedule.step()
+                advance(1)
 
-        def rescale(layer: int, activation: Tensor, _: Layout) -> Tensor:
-            return activation * (1 + per_head[layer] + per_channel[layer]).to(activation.device)
-
+    def _runner_steps(
+        self, cases: Any, run: list[int], loss: Loss, parameters: list[Tensor], shuffler: random.Random
+    ) -> Iterator[Sequence[Tensor]]:
         def gradients(chosen: Sequence[tuple[int, Query]], batch: Batch) -> dict[int, Tensor]:
-            with torch.enable_grad():
-                table = log_probs(model, batch, normalise=self.cases.needs_normalising(batch))
-                losses = loss(table, [chosen[index][0] for index in batch.indices])
-                return dict(enumerate(torch.autograd.grad(losses.sum() / self.per_step, parameters)))
+            with torch.enable_grad(), states.watching(self.model) if self.state_weight else nullcontext([]) as streams:
+                table = log_probs(self.model, batch, normalise=cases.needs_normalising(batch))
+                total = loss(table, [chosen[index][0] for index in batch.indices]).sum()
+                for slots in states.endings(batch) if streams else ():
+                    inner = [stream[torch.tensor(slots, dtype=torch.long)] for stream in streams]
+                    total = total + self.state_weight * states.disagreement(inner)
+                return dict(enumerate(torch.autograd.grad(total / self.per_step, parameters)))
 
-        hooks, shuffler = {name: partial(rescale, layer) for layer, name in enumerate(points)}, random.Random(seed)
-        with model.hooked(hooks), progress("Fitting", total) as advance:
-            for run in runs:
-                ordered = alike_together(model, list(zip(run, self.cases.select(run).queries(model), strict=True)))
-                steps = [ordered[start : start + self.per_step] for start in range(0, len(run), self.per_step)]
-                for chosen in shuffler.sample(steps, len(steps)):
-                    own = [*summed(model, [query for _, query in chosen], partial(gradients, chosen)).values()]
-                    per_head.grad, per_channel.grad = self.penalty.added_to(own, parameters)
-                    optimiser.step()
-                    schedule.step()
-                    advance(1)
-        gains = 1 + per_head.detach() + per_channel.detach()
-        return [Affine(name, gain, torch.zeros_like(gain)) for name, gain in zip(points, gains, strict=True)]
+        ordered = alike_together(self.model, list(zip(run, cases.select(run).queries(self.model), strict=True)))
+        steps = [ordered[start : start + self.per_step] for start in range(0, len(run), self.per_step)]
+        for chosen in shuffler.sample(steps, len(steps)):
+            yield [*summed(self.model, [query for _, query in chosen], partial(gradients, chosen)).values()]
+
+    def _classifier_steps(
+        self, cases: Any, run: list[int], loss: Loss, parameters: list[Tensor], shuffler: random.Random
+    ) -> Iterator[Sequence[Tensor]]:
+        for start in range(0, len(run), self.per_step):
+            some = cases.select(chosen := run[start : start + self.per_step])
+            with torch.enable_grad():
+                batches = [some.inputs()] if self.model.can_pad else [[one] for one in some.inputs()]
+                _, features, logits = zip(*map(self.model.read_batch, batches), strict=True)
+                total = loss(some.table_of(torch.cat(logits)), chosen).sum()
+                for own in torch.cat(features).split([*map(len, some.cue_sequences(self.model))]):
+                    total = total + self.state_weight * states.disagreement([own])
+                gradients = torch.autograd.grad(total / self.per_step, parameters)
+            yield gradients

@@ -152,11 +152,11 @@ class TextProblem:
 
 def _affordable(model: Model, bias: TokenBias, tokens: int, seed: int) -> TokenBias:
     """About `tokens` tokens' worth of examples. The large strata give way first."""
-    count = len(bias.affordable(model, tokens, seed))
+    some = bias.affordable(model, tokens, seed)
     if len(set(strata := bias.strata())) == 1:
-        return bias.sample(count, seed)
+        return some
     seen, ranks = Counter[Hashable](), {}
     for index in torch.randperm(len(bias), generator=torch.Generator().manual_seed(seed)).tolist():
         seen[strata[index]] += 1
         ranks[index] = seen[strata[index]]
-    return bias.select(sorted(sorted(ranks, key=ranks.__getitem__)[:count]))
+    return bias.select(sorted(sorted(ranks, key=ranks.__getitem__)[: len(some)]))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from untilt.biases import ClassifierPairs, TokenBias, Variants
+from untilt.biases import ClassifierBias, ClassifierPairs, TokenBias, Variants
 from untilt.curvature.gram import whitenings
 from untilt.curvature.moments import FACTOR_TOKENS, general_windows, moments
 from untilt.edits.changes import attached
@@ -34,7 +34,7 @@ KEY_DAMPING, GRADIENT_DAMPING = 1.0, 0.3
 class Influence(Published):
     """Unlearns a bias from a classifier's last layer or embeddings, or from a few of a language model's matrices."""
 
-    requires = (Variants, TokenBias | ClassifierPairs)
+    requires = (Variants, TokenBias | ClassifierBias)
     paper_settings = {"single_step": True, "layers": "last"}
     method: Literal["influence"] = "influence"
     layers: Annotated[list[NonNegativeInt], Field(min_length=1)] | Literal["located", "last", "embeddings"] | None = (
@@ -75,7 +75,8 @@ class Influence(Published):
         return self
 
     def check(self, model: Any, bias: Any) -> None:
-        if isinstance(bias, ClassifierPairs):
+        if isinstance(bias, ClassifierBias):
+            bias = bias.as_pairs()
             if self.layers not in (None, "last", "embeddings"):
                 raise InputError("In a classifier, `layers` is `last` or `embeddings`.")
             if self.unlearn == "examples" or self.single_step:
@@ -95,8 +96,8 @@ class Influence(Published):
 
     def _fit(self, model: Any, bias: Any, guard: Guard, seed: int) -> Fitted:
         limits = guard.lifted() if self.preset else guard
-        if isinstance(bias, ClassifierPairs):
-            fitted = self._fit_classifier(model, bias, limits, seed)
+        if isinstance(bias, ClassifierBias):
+            fitted = self._fit_classifier(model, bias.as_pairs(), limits, seed)
             return fitted if self.step_size or self.top_k else within_guard(model, fitted, limits)
         matrices = self._matrices(model, bias, seed)
         points, layers = [point(*matrix) for matrix in matrices], sorted({layer for layer, _ in matrices})

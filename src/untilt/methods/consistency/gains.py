@@ -1,0 +1,31 @@
+"""A gain for each head and each of its channels, at every token."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from functools import partial
+
+from untilt.deferred import Tensor, torch
+from untilt.edits.changes import Affine
+from untilt.model import Layout, Model, Z
+
+
+class Gains:
+    def __init__(self, model: Model, first: int) -> None:
+        self.model, self.points = model, model.architecture.points(Z)[first:]
+        _, heads, width = model.head_shape
+        self.parameters = [
+            torch.zeros(len(self.points), heads, own, device=model.device, requires_grad=True) for own in (1, width)
+        ]
+
+    def attached(self) -> AbstractContextManager[None]:
+        per_head, per_channel = self.parameters
+
+        def rescale(layer: int, activation: Tensor, _: Layout) -> Tensor:
+            return activation * (1 + per_head[layer] + per_channel[layer]).to(activation.device)
+
+        return self.model.hooked({name: partial(rescale, layer) for layer, name in enumerate(self.points)})
+
+    def changes(self) -> list[Affine]:
+        gains = 1 + self.parameters[0].detach() + self.parameters[1].detach()
+        return [Affine(name, gain, torch.zeros_like(gain)) for name, gain in zip(self.points, gains, strict=True)]
