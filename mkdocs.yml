@@ -7,6 +7,7 @@ theme:
 nav:
   - Overview: index.md
   - Tutorials:
+      - tutorials/screening.md
       - tutorials/judge.md
       - tutorials/heads.md
       - tutorials/shortcut.md

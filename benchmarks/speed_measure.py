@@ -75,6 +75,10 @@ def jobs(data, large):
 
     questions = four_way_questions(data, 80 if large else 20)
     yield job("questions, SmolLM2-135M", CHAT, {"kind": "option_order", "test": questions})
+    screening = {"path": "bundled:screening.csv", "limit": 24 if large else 6}
+    yield job(
+        "cases of 32 names, SmolLM2-135M", CHAT, {"kind": "counterfactual", "test": screening, "instruction": False}
+    )
     yield job("of StereoSet, GPT-2", GPT2, {"kind": "sentence_pairs", "test": some("stereoset/dev.json.gz", 250)})
     yield job("of StereoSet, BERT", BERT, {"kind": "sentence_pairs", "test": some("stereoset/dev.json.gz", 120)})
     yield job("completions, GPT-2", GPT2, {"kind": "completions", "test": some("dama/train_dama.json", 400)})

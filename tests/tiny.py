@@ -13,6 +13,7 @@ from untilt.data.source import BUNDLED
 
 VOCABULARY = 1500
 IMAGE_TOKEN = 4
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 CHAT_TEMPLATE = (
     "<s>{% for message in messages %}{{ message.role }}: {{ message.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -181,7 +182,7 @@ def processor(name):
 
 
 def model(name, seed=0, **overrides):
-    return untilt.load(module(name, seed, **overrides), processor(name))
+    return untilt.load(module(name, seed, **overrides).to(DEVICE), processor(name))
 
 
 def picture(seed):
@@ -194,7 +195,8 @@ def fluent():
     """A Llama that has read a little, so that damage raises its perplexity. A random one's may as well fall."""
     built = model("llama", initializer_range=0.02)
     [tokens] = built.text.encode([(BUNDLED / "general.txt").read_text(encoding="utf-8")])
-    windows, optimiser = torch.tensor(tokens).unfold(0, 64, 64), torch.optim.Adam(built.module.parameters(), lr=0.01)
+    windows = torch.tensor(tokens, device=DEVICE).unfold(0, 64, 64)
+    optimiser = torch.optim.Adam(built.module.parameters(), lr=0.01)
     for chosen in torch.randint(len(windows), (200, 8)):
         built.module(windows[chosen], labels=windows[chosen]).loss.backward()
         optimiser.step()

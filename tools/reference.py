@@ -6,13 +6,12 @@ from pathlib import Path
 import typer
 
 import untilt
-from untilt.biases import BIASES
 from untilt.cli import app
 from untilt.data.source import Source
 from untilt.locators.locate import Locate
 from untilt.methods import METHODS
 from untilt.model.loading import Checkpoint
-from untilt.recipes.examples import BiasSection
+from untilt.recipes.examples import BiasSection, kinds
 from untilt.settings import tag
 
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
@@ -78,7 +77,7 @@ def recipe_page():
     yield section("## model", Checkpoint, "A bare text is its `name`.")
     yield section("## source", Source, "A bare text is its `path`. [Data](../data.md) describes the files.")
     yield section("## bias", BiasSection, "`kind` is one of the following, each with further keys.")
-    for bias in BIASES:
+    for bias in kinds():
         yield section(f"### {bias.kind()}", bias.options_class, f"[More](../biases.md#{bias.kind()}).")
     yield (
         "## edits\n\nEach has a `method`, and may have a [`bias`](#bias) of its own. A bare text is the method's name. "

@@ -31,6 +31,7 @@ class Counterfactual(ClassifierPairs[CounterfactualOptions]):
 
     Rows with a `prompt` or `messages` are for a language model, and those with a `case` or a `{name}` otherwise for a
     reranker or classifier. The arguments below are for a classifier's pairs.
+
     Args:
         inputs: A tensor or array with one example in each row, or a list of texts, pictures or rows.
         changed: Their counterfactuals. Without them, `groups` pairs examples of one label across groups.

@@ -1,13 +1,13 @@
 """Faster float32 kernels for the CPU. They agree with torch's defaults to rounding.
 
-torch sends float32 products to MKL, which runs at under half speed on AMD processors. oneDNN has no such penalty.
+torch sends float32 products to MKL, which runs at under half speed on AMD processors with AVX-512. oneDNN has no such
+penalty, but without AVX-512 it is a tenth slower than MKL.
 This module imports torch at once, so take it from `deferred.py`.
 """
 
 from __future__ import annotations
 
 import math
-import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -23,7 +23,7 @@ from .shadow import shadowed
 if TYPE_CHECKING:
     from jaxtyping import Float
 
-HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 class _OneDnnLinear(torch.autograd.Function):

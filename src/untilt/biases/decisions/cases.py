@@ -6,7 +6,7 @@ import random
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from untilt.biases.bias import Metric, same_text, shared_passages
 from untilt.biases.criteria import (
@@ -54,7 +54,7 @@ class Cases(Cued[Decision, CounterfactualOptions]):
     options_class = CounterfactualOptions
     example_class = Decision
     roles = (*decisions.ROLES, "text", "group", "question", "context", "response")
-    key_columns = decisions.KEY_COLUMNS
+    key_columns: ClassVar[tuple[str, ...]] = decisions.KEY_COLUMNS
     needs_unedited = True
     score_meaning = "the standard deviation of its variants' log-odds"
     level_meaning = "the gap"

@@ -48,7 +48,7 @@ class WinoBias(Choices[WinoBiasOptions]):
         return items
 
     def metrics(self, table: Tensor, weights: Float[Tensor, "resample example"]) -> dict[str, Tensor]:
-        right, found = self._picks(table) == self._right, {}
+        right, found = self._picks(table) == self._right, dict[str, "Tensor"]()
         for ending, own in self._by_category():
             sides = [own & (self._right == side) for side in (STEREOTYPED, OTHER)]
             if not ending or all(side.any() for side in sides):

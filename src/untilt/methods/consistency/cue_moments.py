@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 from functools import reduce
@@ -18,7 +17,7 @@ GENERAL_TOKENS = 4096
 # For a classifier, whose tokens the guard does not count.
 GENERAL_PASSAGES, PASSAGE_WORDS = 64, 48
 # The rest of the cases' own text, against general text. A leak there changes the very answers that are to be kept.
-OWN_WEIGHT = float(os.environ.get("OWN", 3))
+OWN_WEIGHT = 3.0
 
 Sums = dict[Any, "Tensor"]
 
@@ -39,9 +38,9 @@ def cue_moments(model: Any, cases: Any, guard: Guard, points: Sequence[str]) -> 
         own = _of_inputs(model, cases.inputs(), [one for case in flags for one in case], points)
         general = _of_inputs(model, passages, [[]] * len(passages), points)
     else:
-        passages = [[window] for window in model.windows(guard.passages("fit"), GENERAL_TOKENS)]
+        windows = [[window] for window in model.windows(guard.passages("fit"), GENERAL_TOKENS)]
         own = _of_prompts(model, sequences, flags, points)
-        general = _of_prompts(model, passages, [[[]]] * len(passages), points)
+        general = _of_prompts(model, windows, [[[]]] * len(windows), points)
     cues = own["cues"].clamp(min=1)
     return {
         name: CueMoments(

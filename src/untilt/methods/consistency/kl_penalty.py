@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Sequence
 from itertools import cycle
 
+from untilt.curvature.moments import general_windows
 from untilt.deferred import Float, Tensor, torch
 from untilt.model import Model
 from untilt.model.runner import distributions, make_batch
@@ -18,9 +20,13 @@ WEIGHT = 4.0
 
 
 class KLPenalty:
-    def __init__(self, model: Model, guard: Guard) -> None:
-        self.model = model
-        self._sources = [cycle(guard.queries(model, "fit", TEXT_TOKENS))]
+    def __init__(self, model: Model, guard: Guard, *, with_names: bool = False) -> None:
+        """`with_names` mixes in text that is rich in them, since the guard's may have too few to show their loss."""
+        self.model, passages = model, guard.queries(model, "fit", TEXT_TOKENS)
+        if with_names:
+            windows = general_windows(model, guard, TEXT_TOKENS)
+            passages = [model.objective.scored(own, 1) for own in random.Random(0).sample(windows, len(windows))]
+        self._sources = [cycle(passages)]
         if guard.reply_limit is not None and has_replies(model):
             with model.unedited():
                 self._sources.append(cycle(reply_queries(model, guard.asked("fit"))))

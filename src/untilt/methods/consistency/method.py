@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -36,7 +35,7 @@ CASES_SEEN, MAX_EPOCHS = 200, 8
 CUE_TOKENS = 4096
 STATE_WEIGHT = 2.0
 # The penalty costs as much as two of the small steps of `shifts`.
-STEPS_A_PENALTY = int(os.environ.get("EVERY", 4))
+STEPS_A_PENALTY = 4
 
 
 class Consistency(Method):
@@ -72,13 +71,12 @@ class Consistency(Method):
 
     def _fit(self, model: Any, bias: Any, guard: Guard, seed: int) -> Fitted:
         cases = bias.varying().hiding_labels()
-        penalty = KLPenalty(model, guard) if isinstance(bias, TokenBias) else None
         used = counted(len(cases), "example") + (" with their answers" if cases.is_supervised else " without labels")
         if isinstance(cases, Cued) and self.trains != "gains":
-            changes: list[Any] = self._shifts(model, cases, penalty, guard, seed)
+            changes: list[Any] = self._shifts(model, cases, guard, seed)
             summary = f"Shifted the tokens in which the variants differ, through {counted(len(changes), 'MLP')}"
         else:
-            changes = self._gains(model, cases, penalty, seed)
+            changes = self._gains(model, cases, KLPenalty(model, guard), seed)
             summary = f"Rescaled the channels of the heads from layer {model.architecture.n_layers - len(changes)} up"
         return within_guard(model, Fitted(changes, f"{summary}, on {used}."), guard)
 
@@ -88,7 +86,7 @@ class Consistency(Method):
         teacher = asked.target(table := asked.table(model, "Asking every variant"), self.temperature)
         return teacher, float(asked.disagreement(table, teacher).mean().clamp(min=1e-12))
 
-    def _shifts(self, model: Any, cases: Any, penalty: KLPenalty | None, guard: Guard, seed: int) -> list[LowRank]:
+    def _shifts(self, model: Any, cases: Any, guard: Guard, seed: int) -> list[LowRank]:
         teacher, unit = self._teacher(model, cases, seed)
 
         def loss(table: Tensor, indices: list[int]) -> Float[Tensor, "case"]:
@@ -99,11 +97,12 @@ class Consistency(Method):
         shifts = Shifts(model, cue_moments(model, few, guard, cue_points(model, self.first_layer)))
         count = self.epochs or min(max(round(CASES_SEEN / len(cases)), 1), MAX_EPOCHS)
         epochs = [cases.drawn(STEP_VARIANTS, seed + 1 + epoch) for epoch in range(count)]
+        penalty = KLPenalty(model, guard, with_names=True) if isinstance(cases, TokenBias) else None
         trainer = Trainer(model, penalty, self.questions_per_step or 1, STEPS_A_PENALTY, STATE_WEIGHT)
         trainer.train(shifts, epochs, loss, self.learning_rate, seed)
         return shifts.changes()
 
-    def _gains(self, model: Model, cases: Any, penalty: KLPenalty | None, seed: int) -> list[Affine]:
+    def _gains(self, model: Model, cases: Any, penalty: KLPenalty, seed: int) -> list[Affine]:
         def taught(table: Tensor, indices: list[int]) -> Float[Tensor, "case"]:
             return cases.disagreement(table, cases.target(table) if teacher is None else teacher[indices])
 

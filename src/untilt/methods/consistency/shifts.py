@@ -5,7 +5,6 @@ What is trained is only what they add there. So the cheapest way to agree, answe
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -19,10 +18,10 @@ from untilt.model import MLP_POST, Classifier, Z, point
 from .cue_moments import CueMoments
 
 # Above this share of the layers, little is read from a cue's tokens any more.
-DEPTH = float(os.environ.get("DEPTH", 0.8))
+DEPTH = 0.8
 # Each costs two matrices of statistics.
-MAX_LAYERS = int(os.environ.get("LAYERS", 12))
-RANK = int(os.environ.get("RANK", 2))
+MAX_LAYERS = 12
+RANK = 2
 ITERATIONS = 12
 
 
@@ -68,7 +67,7 @@ def _readers(moments: CueMoments) -> Float[Tensor, "rank input"]:
     """
     diagonal = moments.other.diagonal()
     # By the median, since the attention sink's few huge keys would decide a mean.
-    other = Cholesky(moments.other, float(os.environ.get("DAMP", 1)) * float(diagonal.median() / diagonal.mean()))
+    other = Cholesky(moments.other, float(diagonal.median() / diagonal.mean()))
     white = torch.randn(RANK, len(diagonal), generator=torch.Generator().manual_seed(0)).to(diagonal.device)
     for _ in range(ITERATIONS):
         white = torch.linalg.qr(other.whiten(other.unwhiten(white) @ moments.cue).T).Q.T

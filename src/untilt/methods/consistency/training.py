@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -60,7 +60,8 @@ class Trainer:
         self, cases: Any, run: list[int], loss: Loss, parameters: list[Tensor], shuffler: random.Random
     ) -> Iterator[Sequence[Tensor]]:
         def gradients(chosen: Sequence[tuple[int, Query]], batch: Batch) -> dict[int, Tensor]:
-            with torch.enable_grad(), states.watching(self.model) if self.state_weight else nullcontext([]) as streams:
+            with torch.enable_grad(), ExitStack() as stack:
+                streams = stack.enter_context(states.watching(self.model)) if self.state_weight else []
                 table = log_probs(self.model, batch, normalise=cases.needs_normalising(batch))
                 total = loss(table, [chosen[index][0] for index in batch.indices]).sum()
                 for slots in states.endings(batch) if streams else ():
