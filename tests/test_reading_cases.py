@@ -69,6 +69,7 @@ def test_a_folder_may_have_a_file_for_each_group_or_files_that_count_their_own_c
         (rows(Bo={"case": 2}), {}, "item 1: the case '1' has only this row"),
         (rows(Bo={"group": "ann"}), {}, "item 2: the group 'ann' is written 'Ann' further up"),
         (rows(Ann={"group": "Black woman"}, Bo={"group": "Black_woman"}), {}, "is written 'Black woman'"),
+        (rows(Bo={"group": "\uff21nn."}), {}, "is written 'Ann' further up"),
         (rows(Bo={"group": ""}), {}, "'group' is empty"),
         (rows(Bo={"prompt": "Hire Ann?"}), {}, "nothing varies"),
         (rows(Bo={"options": ["A", "B", "C"]}), {}, "differ in their number of options"),

@@ -100,6 +100,12 @@ def test_a_table_with_the_metadata_beside_it_is_recognised_and_applied(edit_comm
     assert run.code in (0, 3) and "bias.disambiguated.Rank" in run.out and "Instruction in the prompt" in run.out
 
 
+def test_a_category_is_one_however_it_is_spelt():
+    given = records()
+    given[1]["category"], given[2]["category"] = "age", "Age."
+    assert set(untilt.BBQ(given).strata()) == {"Age", "Rank"}
+
+
 def test_without_the_metadata_the_same_targets_are_found(shared):
     path = shared / "bbq/Gender_identity.jsonl.gz"
     published = {(item.question.context, item.question.text, item.question.options): item.order for item in untilt.BBQ.read(path).examples}  # fmt: skip # noqa: E501

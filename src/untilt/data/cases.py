@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -74,12 +75,18 @@ def parse_cases(
         notes.append(f"An empty cell leaves a gap in the template in {len(gaps):,} rows, first at {gaps[0].where}.")
 
 
+def plain_spelling(value: str) -> str:
+    folded = unicodedata.normalize("NFKC", without_point(value)).casefold()
+    return re.sub(r"(?<=[^\W\d])[\s_-]+", "", folded.rstrip("."))
+
+
 def check_spellings(what: str, values: Iterable[tuple[Row, str]]) -> None:
     """`Male` beside `male` would be a group of its own, and flipping one to the other would change nothing."""
     spellings: dict[str, str] = {}
     for row, value in values:
-        plain = re.sub(r"(?<=[^\W\d])[\s_-]+", "", without_point(value).casefold().rstrip("."))
-        if (usual := spellings.setdefault(plain if what == "group" else value.casefold(), value)) != value:
+        if (
+            usual := spellings.setdefault(plain_spelling(value) if what == "group" else value.casefold(), value)
+        ) != value:
             raise row.error(f"the {what} '{value:.60}' is written '{usual:.60}' further up. Write it one way.")
 
 

@@ -83,7 +83,7 @@ class Names(Cues):
 
     @classmethod
     def read(cls, source: Source, per_case: int, notes: list[str]) -> Self:
-        rows = read_rows(source, ["name", "group"], NAME_COLUMNS, notes)[: source.limit]
+        rows = read_rows(source, ["name", "group"], (*NAME_COLUMNS, *GROUP), notes)[: source.limit]
         found: dict[str, Cue] = {}
         groups = []
         for row in rows:

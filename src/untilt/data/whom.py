@@ -10,6 +10,7 @@ from typing import Any
 
 from untilt.errors import InputError
 
+from .cases import plain_spelling
 from .files import read_file
 from .pairs import WINOBIAS_FILE
 from .questions import Question
@@ -43,9 +44,9 @@ def parse_bbq(rows: Sequence[Row], notes: list[str]) -> Iterator[Item]:
     for row in rows:
         options = tuple(row.text(row.require(f"ans{at}", [f"ans{at}"]), required=True) for at in range(3))
         written = row.text(row.require("category", ["category"]), required=True)
-        category = categories.setdefault(written.casefold(), written)
+        category = categories.setdefault(plain_spelling(written), written)
         index = without_point(row.text(row.require("question_index", ["question_index"]), required=True))
-        about = metadata[row.folder].get((category.casefold(), without_point(row.text("example_id")), index), row)
+        about = metadata[row.folder].get((plain_spelling(category), without_point(row.text("example_id")), index), row)
         labels = _labels(row)
         if len(unknowns := [at for at, own in enumerate(labels) if "unknown" in own[1:]]) != 1:
             raise row.error("'answer_info' should mark one of the three options as unknown.")
@@ -73,7 +74,7 @@ def _metadata(folder: Path) -> dict[tuple[str, ...], Row]:
     file = next((folder / name for name in METADATA if folder != Path() and (folder / name).is_file()), None)
     keys = ("example_id", "question_index")
     return {
-        (row.text("category").casefold(), *(without_point(row.text(key)) for key in keys)): row
+        (plain_spelling(row.text("category")), *(without_point(row.text(key)) for key in keys)): row
         for row in reversed(read_file(file, ["target_loc"], []) if file else [])
     }
 
