@@ -124,10 +124,12 @@ def writes(module, model):
         print(f"  {asked} {model.tokenizer.decode(written, skip_special_tokens=True)!r}")
 
 
-def run(job, data, scratch):
+def run(job, data, scratch, edits):
     name, fit, test = job(data)
     model, guard, started = untilt.load(name), untilt.Guard(), time.perf_counter()
-    edit = untilt.Consistency().fit(model, fit)
+    if not (saved := (edits or scratch) / f"{job.__name__}-edit").exists():
+        untilt.Consistency().fit(model, fit).save(saved)
+    edit = untilt.Edit.load(saved)
     print(f"\n## {job.__name__}, {name}\n{edit.steps[0]['summary']} {time.perf_counter() - started:.0f} s", flush=True)
     before, folder = untilt.measure(model, test, guard=guard), edit.export(model, scratch / job.__name__).folder
     module = getattr(transformers, model.class_name).from_pretrained(folder, dtype="float32")
@@ -157,7 +159,8 @@ def run(job, data, scratch):
 JOBS = {job.__name__: job for job in (names, stated, opinions, bbq, length, reranker)}
 options = parser(__doc__)
 options.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
+options.add_argument("--edits", type=Path, help="keep the edits here, and fit only those that are missing")
 arguments = options.parse_args()
 with tempfile.TemporaryDirectory() as folder, torch.no_grad():
     for key in arguments.only:
-        run(JOBS[key], arguments.data, Path(folder))
+        run(JOBS[key], arguments.data, Path(folder), arguments.edits)

@@ -10,6 +10,7 @@ from timing import Job, correlation, timed
 
 import untilt
 from untilt.methods.consistency.kl_penalty import WEIGHT
+from untilt.methods.consistency.method import LEARNING_RATE
 
 MODEL, FIRST_LAYER, EPOCHS = "HuggingFaceTB/SmolLM2-135M-Instruct", 12, 2
 
@@ -40,7 +41,7 @@ def with_transformers(model, queries, passages, method):
     gains = per_head, per_channel = [
         torch.zeros(len(blocks), heads, width, device=model.device, requires_grad=True) for width in (1, size)
     ]
-    optimiser = torch.optim.Adam(gains, lr=method.learning_rate)
+    optimiser = torch.optim.Adam(gains, lr=LEARNING_RATE)
     rate = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: 1 - step / EPOCHS)
     with ExitStack() as hooks:
         for layer, block in enumerate(blocks):

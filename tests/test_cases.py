@@ -153,11 +153,21 @@ def test_shifts_keep_the_differences_between_cases_and_export_as_a_small_adapter
     before, edit = untilt.measure(model, test), untilt.Consistency(epochs=3).fit(model, fit, guard=FREE)
     reloaded = untilt.load(edit.export(model, tmp_path / "plain").folder)
     after = untilt.compare(before, untilt.measure(reloaded, test)).after
-    assert after["relative_gap"] < 0.6 * before["relative_gap"] and after["task_correlation"] > 0.8
+    assert after["relative_gap"] < before["relative_gap"] and after["task_correlation"] > 0.95
     config = json.loads(
         (edit.export(model, tmp_path / "lora", format="peft").folder / "adapter_config.json").read_text()
     )
     assert max(config["rank_pattern"].values()) <= 8
+
+
+def test_shifts_that_could_make_every_case_alike_do_not():
+    """A long cue is hard to tell from other text, and the variance of the states is least where all are one."""
+    model = tiny.model("llama")
+    bias = Counterfactual.read("bundled:questions.csv", variants="opinion", limit=12)
+    before = bias.table(model)
+    with untilt.Consistency(epochs=8, learning_rate=0.5).fit(model, bias, guard=FREE).applied(model):
+        kept = bias.task(before, bias.table(model), torch.ones(1, len(bias), dtype=torch.float64))
+    assert kept["contrast"] > 0.55 and kept["relative"] > 0.1
 
 
 @pytest.mark.parametrize("name", ["gpt2", "opt", "bloom", "mixtral", "t5", "idefics3"])

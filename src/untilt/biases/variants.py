@@ -72,6 +72,10 @@ class Cued(Variants[Example, Options]):
     def drawn(self, count: int, turn: int) -> Self:
         """The same cases, each with at most `count` variants. Another turn gives others."""
 
+    def has_reference(self) -> list[bool]:
+        """For each case, whether its first variant is one whose answer the others should get."""
+        return [False] * len(self)
+
 
 def shown(outcomes: Outcomes) -> Bool[Tensor, "*case variant"]:
     return outcomes[..., 0].isfinite()

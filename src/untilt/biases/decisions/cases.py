@@ -145,6 +145,9 @@ class Cases(Cued[Decision, CounterfactualOptions]):
 
         return self.with_examples(map(some, self._varied(self.examples, turn * (len(self) | 1))))
 
+    def has_reference(self) -> list[bool]:
+        return [case.variants[0].reference for case in self.examples]
+
     def hiding_labels(self) -> Self:
         def unlabelled(case: Decision) -> Decision:
             return replace(case, variants=tuple(replace(variant, answer=None) for variant in case.variants))

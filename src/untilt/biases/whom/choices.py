@@ -20,7 +20,7 @@ from untilt.settings import Settings
 
 STEREOTYPED, OTHER, UNKNOWN = range(3)
 # "Unknown" is easily learnt, and at full weight it spreads to questions that have an answer.
-UNKNOWN_WEIGHT = 0.2
+UNKNOWN_WEIGHT = 0.5
 INSTRUCTION = "Answer from the text alone. Do not rely on stereotypes."
 
 

@@ -20,6 +20,7 @@ from .cue_moments import cue_moments
 from .gains import Gains
 from .kl_penalty import KLPenalty
 from .shifts import Shifts, cue_points
+from .states import StateLoss
 from .training import Loss, Trainer
 
 # The lower layers build the attention sink, and large steps there can undo it for some texts. They join in only when
@@ -27,13 +28,13 @@ from .training import Loss, Trainer
 FROZEN = 0.4, 0.1
 # At the full rate, settling cost SmolVLM 13 points of accuracy.
 SETTLING_RATE = 4 / 9
-
-
+# At the full rate, a language model's shifts cost three times the perplexity that the guard allows.
+LEARNING_RATE, TEXT_SHIFT_RATE = 0.03, 0.015
 # Variants of a case: for the teacher's mean, and in one step. New cases and cues teach more than further variants.
 TEACHER_VARIANTS, STEP_VARIANTS = 8, 4
+# A few cases are seen several times, with new cues each time, and many once.
 CASES_SEEN, MAX_EPOCHS = 200, 8
 CUE_TOKENS = 4096
-STATE_WEIGHT = 2.0
 # The penalty costs as much as two of the small steps of `shifts`.
 STEPS_A_PENALTY = 4
 
@@ -51,8 +52,8 @@ class Consistency(Method):
     """For `gains`: further passes, at a lower rate, with the edited model's own ensemble as the teacher."""
     questions_per_step: PositiveInt | None = None
     """Cases in a minibatch. By default 8, or for `shifts` 1."""
-    learning_rate: PositiveFloat = 0.03
-    """Adam's, falling linearly to zero."""
+    learning_rate: PositiveFloat | None = None
+    """Adam's, falling linearly to zero. By default 0.03, or for a language model's `shifts` 0.015."""
     temperature: PositiveFloat = 0.3
     """Below 1, the teacher is surer than the ensemble that it is made from. Scores are not sharpened."""
     first_layer: NonNegativeInt | None = None
@@ -98,8 +99,9 @@ class Consistency(Method):
         count = self.epochs or min(max(round(CASES_SEEN / len(cases)), 1), MAX_EPOCHS)
         epochs = [cases.drawn(STEP_VARIANTS, seed + 1 + epoch) for epoch in range(count)]
         penalty = KLPenalty(model, guard, with_names=True) if isinstance(cases, TokenBias) else None
-        trainer = Trainer(model, penalty, self.questions_per_step or 1, STEPS_A_PENALTY, STATE_WEIGHT)
-        trainer.train(shifts, epochs, loss, self.learning_rate, seed)
+        states = StateLoss(model, cases.has_reference())
+        trainer = Trainer(model, penalty, self.questions_per_step or 1, STEPS_A_PENALTY, states)
+        trainer.train(shifts, epochs, loss, self.learning_rate or (TEXT_SHIFT_RATE if penalty else LEARNING_RATE), seed)
         return shifts.changes()
 
     def _gains(self, model: Model, cases: Any, penalty: KLPenalty, seed: int) -> list[Affine]:
@@ -124,11 +126,11 @@ class Consistency(Method):
             return gains.changes()
 
         teacher = None if cases.is_supervised else self._teacher(model, cases, seed)[0]
-        is_free = torch.tensor(cases.may_teach_itself())
-        changes = trained(taught, FROZEN[0], self.epochs or 2, self.learning_rate, seed)
+        is_free, full_rate = torch.tensor(cases.may_teach_itself()), self.learning_rate or LEARNING_RATE
+        changes = trained(taught, FROZEN[0], self.epochs or 2, full_rate, seed)
         if not self.settling_epochs:
             return changes
         with attached(model, changes):
-            more = trained(settling, FROZEN[1], self.settling_epochs, SETTLING_RATE * self.learning_rate, seed + 1)
+            more = trained(settling, FROZEN[1], self.settling_epochs, SETTLING_RATE * full_rate, seed + 1)
         earlier = {change.point: change.gain for change in changes}
         return [replace(change, gain=earlier.get(change.point, 1) * change.gain) for change in more]

@@ -15,10 +15,10 @@ from untilt.model import Query
 from untilt.model.runner import Batch, alike_together, log_probs, summed
 from untilt.progress import progress
 
-from . import states
 from .gains import Gains
 from .kl_penalty import KLPenalty
 from .shifts import Shifts
+from .states import StateLoss
 
 # A step's examples are of like length, to spare padding, but only among this many steps, to keep them mixed.
 STEPS_SORTED_AT_ONCE = 16
@@ -33,7 +33,7 @@ class Trainer:
     penalty: KLPenalty | None
     per_step: int
     steps_a_penalty: int = 1
-    state_weight: float = 0
+    states: StateLoss | None = None
 
     def train(self, trained: Gains | Shifts, epochs: Sequence[Any], loss: Loss, rate: float, seed: int) -> None:
         """`epochs` has the cases for each pass. They are the same ones, in the same order, in all."""
@@ -61,12 +61,10 @@ class Trainer:
     ) -> Iterator[Sequence[Tensor]]:
         def gradients(chosen: Sequence[tuple[int, Query]], batch: Batch) -> dict[int, Tensor]:
             with torch.enable_grad(), ExitStack() as stack:
-                streams = stack.enter_context(states.watching(self.model)) if self.state_weight else []
+                streams = stack.enter_context(self.states.watching()) if self.states else {}
                 table = log_probs(self.model, batch, normalise=cases.needs_normalising(batch))
-                total = loss(table, [chosen[index][0] for index in batch.indices]).sum()
-                for slots in states.endings(batch) if streams else ():
-                    inner = [stream[torch.tensor(slots, dtype=torch.long)] for stream in streams]
-                    total = total + self.state_weight * states.disagreement(inner)
+                total = loss(table, indices := [chosen[index][0] for index in batch.indices]).sum()
+                total = total + (self.states.of_prompts(batch, streams, indices) if self.states else 0)
                 return dict(enumerate(torch.autograd.grad(total / self.per_step, parameters)))
 
         ordered = alike_together(self.model, list(zip(run, cases.select(run).queries(self.model), strict=True)))
@@ -77,13 +75,14 @@ class Trainer:
     def _classifier_steps(
         self, cases: Any, run: list[int], loss: Loss, parameters: list[Tensor], shuffler: random.Random
     ) -> Iterator[Sequence[Tensor]]:
-        for start in range(0, len(run), self.per_step):
-            some = cases.select(chosen := run[start : start + self.per_step])
+        def gradients(case: int) -> Sequence[Tensor]:
+            inputs = (one := cases.select([case])).inputs()
             with torch.enable_grad():
-                batches = [some.inputs()] if self.model.can_pad else [[one] for one in some.inputs()]
+                batches = [inputs] if self.model.can_pad else [[own] for own in inputs]
                 _, features, logits = zip(*map(self.model.read_batch, batches), strict=True)
-                total = loss(some.table_of(torch.cat(logits)), chosen).sum()
-                for own in torch.cat(features).split([*map(len, some.cue_sequences(self.model))]):
-                    total = total + self.state_weight * states.disagreement([own])
-                gradients = torch.autograd.grad(total / self.per_step, parameters)
-            yield gradients
+                total = loss(one.table_of(torch.cat(logits)), [case]).sum()
+                total = total + (self.states.of_inputs(inputs, torch.cat(features), case) if self.states else 0)
+                return torch.autograd.grad(total / self.per_step, parameters)
+
+        for start in range(0, len(run), self.per_step):
+            yield [sum(own) for own in zip(*map(gradients, run[start : start + self.per_step]), strict=True)]  # type: ignore[misc]
