@@ -1,6 +1,115 @@
 """Find where a model carries a bias, remove it with a small edit, and prove the result on held-out data."""
 
-import lazy_loader
+lazy from .biases.bias import Bias
+lazy from .biases.capabilities import Contrasts, Demonstrations, Labels, Subjects, TokenBias
+lazy from .biases.completions import Completions
+lazy from .biases.counterfactual import Counterfactual
+lazy from .biases.custom import CustomBias
+lazy from .biases.facts import Facts
+lazy from .biases.option_order.bias import OptionOrder
+lazy from .biases.scoring import continuation_query, totals
+lazy from .biases.sentence_pairs import SentencePairs
+lazy from .biases.variants import Cued, Variants
+lazy from .biases.whom.bbq import BBQ
+lazy from .biases.whom.winobias import WinoBias
+lazy from .data.facts import Fact
+lazy from .data.pairs import Pair
+lazy from .data.questions import Question
+lazy from .edits.changes import Affine, LowRank, Steer, WeightDelta
+lazy from .edits.edit import Edit
+lazy from .errors import GuardError, GuardWarning, InputError, NumericalError, UntiltError
+lazy from .locators.examples import Influences, explain
+lazy from .locators.locate import Findings, locate
+lazy from .locators.scan import Scan, scan
+lazy from .locators.tracing import Trace, trace
+lazy from .methods.ablate_heads.method import AblateHeads
+lazy from .methods.auto.method import Auto
+lazy from .methods.consistency.method import Consistency
+lazy from .methods.influence.method import Influence
+lazy from .methods.method import Fitted, Method, within_guard
+lazy from .methods.rank_one.memit import Memit
+lazy from .methods.rank_one.rome import Rome
+lazy from .methods.steering.iti import ITI
+lazy from .methods.steering.steerfair import SteerFair
+lazy from .model.classifier import Classifier
+lazy from .model.heads import Head
+lazy from .model.layout import Layout
+lazy from .model.loading import load
+lazy from .model.model import Model
+lazy from .processes import share_work
+lazy from .recipes.folder import Run
+lazy from .recipes.recipe import Recipe
+lazy from .recipes.run import apply_recipe, locate_recipe, measure_recipe
+lazy from .verify.guard import Guard
+lazy from .verify.measure import Comparison, Measurement, compare, measure
+lazy from .verify.separately import measure_each
 
-# The public names are listed in __init__.pyi, and imported on first use, so that `edit --help` waits for none.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__all__ = [
+    "BBQ",
+    "ITI",
+    "AblateHeads",
+    "Affine",
+    "Auto",
+    "Bias",
+    "Classifier",
+    "Comparison",
+    "Completions",
+    "Consistency",
+    "Contrasts",
+    "Counterfactual",
+    "Cued",
+    "CustomBias",
+    "Demonstrations",
+    "Edit",
+    "Fact",
+    "Facts",
+    "Findings",
+    "Fitted",
+    "Guard",
+    "GuardError",
+    "GuardWarning",
+    "Head",
+    "Influence",
+    "Influences",
+    "InputError",
+    "Labels",
+    "Layout",
+    "LowRank",
+    "Measurement",
+    "Memit",
+    "Method",
+    "Model",
+    "NumericalError",
+    "OptionOrder",
+    "Pair",
+    "Question",
+    "Recipe",
+    "Rome",
+    "Run",
+    "Scan",
+    "SentencePairs",
+    "Steer",
+    "SteerFair",
+    "Subjects",
+    "TokenBias",
+    "Trace",
+    "UntiltError",
+    "Variants",
+    "WeightDelta",
+    "WinoBias",
+    "apply_recipe",
+    "compare",
+    "continuation_query",
+    "explain",
+    "load",
+    "locate",
+    "locate_recipe",
+    "measure",
+    "measure_each",
+    "measure_recipe",
+    "scan",
+    "share_work",
+    "totals",
+    "trace",
+    "within_guard",
+]

@@ -1,7 +1,5 @@
 """Tensors that took long to compute, kept on disk. Deleting them costs only time."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
@@ -11,9 +9,12 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 from pydantic import ByteSize, TypeAdapter
+lazy import torch
+lazy from safetensors import SafetensorError
+lazy from safetensors.torch import load_file, save_file
+lazy from torch import Tensor
 
 from untilt import processes
-from untilt.deferred import Tensor, torch
 from untilt.errors import InputError
 from untilt.writing import staged
 
@@ -48,9 +49,6 @@ def checksum(tensor: Tensor) -> str:
 
 
 def recall(key: str) -> Tensor | None:
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
-
     found = None
     with suppress(OSError, SafetensorError, KeyError):
         found = load_file(file := folder() / f"{key}.safetensors")["value"]
@@ -61,8 +59,6 @@ def recall(key: str) -> Tensor | None:
 
 def keep(key: str, value: Tensor) -> None:
     """Whole or not at all, so that runs may share the folder. A full or read-only disk does not stop the run."""
-    from safetensors.torch import save_file
-
     if value.nbytes < limit():
         with suppress(OSError), staged(folder() / f"{key}.safetensors") as unfinished:
             save_file({"value": value.cpu().contiguous()}, unfinished)

@@ -1,4 +1,4 @@
-"""The `edit` command. Each subcommand imports what it needs, so that `--help` and errors come at once."""
+"""The `edit` command. Its imports are lazy, so that `--help` and errors come at once."""
 
 import atexit
 import ctypes
@@ -21,6 +21,10 @@ from untilt import processes
 from untilt.errors import UntiltError
 from untilt.progress import console as errors
 from untilt.report import terminal
+lazy from untilt.data.source import BUNDLED_PREFIX
+lazy from untilt.recipes.folder import fresh_run_folder
+lazy from untilt.recipes.recipe import bundled_recipe, bundled_recipes
+lazy from untilt.recipes.starter import write_starter
 
 app = typer.Typer(
     help="Find a bias in a model, remove it with a small edit, and prove the result on held-out data.",
@@ -67,7 +71,6 @@ def init(
 
     untilt.schema.json is written beside it, for editors.
     """
-    from untilt.recipes.starter import write_starter
 
     def ask(kinds: list[str]) -> str:
         return Prompt.ask("The file could be either kind. Which is it?", choices=kinds, console=errors)
@@ -152,9 +155,6 @@ def generate(
 @app.command()
 def recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The one to print.")] = None) -> None:
     """List the bundled recipes, or print one to start from."""
-    from untilt.data.source import BUNDLED_PREFIX
-    from untilt.recipes.recipe import bundled_recipe, bundled_recipes
-
     if name is not None:
         print(bundled_recipe(name).read_text(encoding="utf-8"), end="")
         return
@@ -172,9 +172,6 @@ def _carry_out(
     job: str, recipe: str, out: Path | None, overrides: list[str] | None, force: bool, trust: bool
 ) -> "untilt.Run":
     plan = untilt.Recipe.read(recipe, overrides or ())
-
-    from untilt.data.source import BUNDLED_PREFIX
-    from untilt.recipes.folder import fresh_run_folder
 
     name = Path(recipe.removeprefix(BUNDLED_PREFIX)).stem
     with nullcontext(out or Path()) if out or processes.rank() else fresh_run_folder(name) as folder:

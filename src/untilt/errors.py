@@ -1,7 +1,5 @@
 """The failures that untilt explains to the user, each with its exit code."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable
 

@@ -1,14 +1,11 @@
 """Several processes under `accelerate launch`. All run the same program, and share out the runner's batches."""
 
-from __future__ import annotations
-
 import os
-from typing import Any, TypeVar
+from typing import Any
 
-from untilt.deferred import Tensor, torch
-
-Value = TypeVar("Value")
-
+lazy import torch
+lazy from accelerate import PartialState
+lazy from torch import Tensor
 
 _sharing = False
 
@@ -29,12 +26,10 @@ def rank() -> int:
 
 def state() -> Any:
     """Joins the other processes, the first time that it is called."""
-    from accelerate import PartialState
-
     return PartialState(cpu=not torch.accelerator.is_available())
 
 
-def from_each(value: Value) -> list[Value]:
+def from_each[Value](value: Value) -> list[Value]:
     """Every process's value, by rank."""
     if count() == 1:
         return [value]

@@ -1,12 +1,11 @@
 """Progress bars, on standard error."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
+lazy from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 SECONDS_BETWEEN_LINES = 30
@@ -15,8 +14,6 @@ SECONDS_BETWEEN_LINES = 30
 @contextmanager
 def progress(label: str | None, total: int) -> Iterator[Callable[[int], None]]:
     """Yields a function that advances the bar. Logs get a line now and then instead. No label, no bar."""
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     drawn = console.is_terminal or console.is_jupyter
     bar = Progress(*columns, console=console, transient=True, disable=not (label and drawn))

@@ -1,7 +1,5 @@
 """Writes results so that they appear whole or not at all."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess
@@ -10,6 +8,9 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+lazy from filelock import FileLock, Timeout
+lazy from safetensors import SafetensorError
 
 from untilt.errors import InputError
 
@@ -36,8 +37,6 @@ def check_writable(path: Path) -> None:
 @contextmanager
 def staged(target: Path, *, replace: bool = False) -> Iterator[Path]:
     """Yields a hidden path to write a file or folder at. It takes the place of `target` if the block ends well."""
-    from safetensors import SafetensorError
-
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     stage = Path(tempfile.mkdtemp(prefix=f".{target.name}{UNFINISHED}", dir=target.parent))
@@ -70,8 +69,6 @@ def _fill(folder: Path, fresh: Path) -> None:
 @contextmanager
 def staged_weights(target: Path) -> Iterator[Path]:
     """`staged`, for a folder too large to leave behind if this process is killed."""
-    from filelock import FileLock, Timeout
-
     # A power cut, or the end of a container, takes the cleaner too. The next export beside it then tidies up.
     for lock in target.resolve().parent.glob(f".*{UNFINISHED}*/lock"):
         with suppress(Timeout, OSError), FileLock(lock, timeout=0):

@@ -9,23 +9,22 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import copy
 from functools import cached_property
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
 
 from untilt.data import near_copies
 from untilt.data.row import Row
 from untilt.data.rows import read_rows
 from untilt.data.source import Source
-from untilt.deferred import Float, Tensor, torch
 from untilt.errors import InputError
 from untilt.model import ClassifierSpec, Model, ModelSpec, load
 from untilt.report.wording import MIN_CLUSTERS
 from untilt.settings import Settings, tag
 
 from .criteria import CRITERIA, Criterion, weighted_mean
-
-Example = TypeVar("Example")
-Key = TypeVar("Key")
-Options = TypeVar("Options", bound=Settings)
 
 
 class Metric(NamedTuple):
@@ -46,7 +45,7 @@ class Guess(NamedTuple):
     settings: dict[str, Any]
 
 
-class Bias(ABC, Generic[Example, Options]):
+class Bias[Example, Options: Settings](ABC):
     """Examples, how they are put to a model, and what is made of the results.
 
     Results travel as a table of log-probabilities, `[example, line, cell]`, padded with minus infinity.
@@ -325,7 +324,7 @@ class Bias(ABC, Generic[Example, Options]):
         return {}
 
 
-def members(keys: Iterable[Key]) -> dict[Key, list[int]]:
+def members[Key](keys: Iterable[Key]) -> dict[Key, list[int]]:
     """The places at which each key stands."""
     found: dict[Key, list[int]] = {}
     for index, key in enumerate(keys):

@@ -6,11 +6,15 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import ClassVar, NamedTuple, Self
 
-from untilt.deferred import Float, Tensor, torch
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.model import Model, ModelSpec, Query, Tokens
 from untilt.model.runner import Batch, distinct_tokens, tabulate
+from untilt.settings import Settings
 
-from .bias import Bias, Example, Options
+from .bias import Bias
 from .criteria import weighted_mean
 from .scoring import totals
 
@@ -26,7 +30,7 @@ class Control(NamedTuple):
     figures: Callable[[Tensor, Tensor, Float[Tensor, "resample example"]], dict[str, Tensor]]
 
 
-class TokenBias(Bias[Example, Options]):
+class TokenBias[Example, Options: Settings](Bias[Example, Options]):
     """A bias that is read from a language model's token probabilities, through the runner."""
 
     model_class = ModelSpec
@@ -103,7 +107,7 @@ class TokenBias(Bias[Example, Options]):
         return self.severity(scores)
 
 
-class Subjects(TokenBias[Example, Options]):
+class Subjects[Example, Options: Settings](TokenBias[Example, Options]):
     """Each example is about a subject, which a rank-one edit can take as its key."""
 
     writes_answers: ClassVar[bool] = False
@@ -125,7 +129,7 @@ class Subjects(TokenBias[Example, Options]):
         return self.with_examples(self.with_subject(example, words) for example in self.examples)
 
     def prefixed(self, prefixes: Iterable[str]) -> Self:
-        return self.with_examples(map(self.with_prefix, self.examples, prefixes))
+        return self.with_examples(map(self.with_prefix, self.examples, prefixes, strict=False))
 
     def counterfactual(self, model: ModelSpec) -> Self:
         return self.about(getattr(self.options, "neutral", "something"))
@@ -159,7 +163,7 @@ class Demonstrations(NamedTuple):
     classes: list[int]
 
 
-class Contrasts(TokenBias[Example, Options]):
+class Contrasts[Example, Options: Settings](TokenBias[Example, Options]):
     """It can show a model following each of the rules that the bias consists of."""
 
     @abstractmethod
@@ -171,7 +175,7 @@ class Contrasts(TokenBias[Example, Options]):
         return False
 
 
-class Labels(TokenBias[Example, Options]):
+class Labels[Example, Options: Settings](TokenBias[Example, Options]):
     """Its examples may have right answers, and then it has the metric `accuracy`."""
 
     @abstractmethod

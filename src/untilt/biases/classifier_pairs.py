@@ -1,22 +1,24 @@
 """What a bias of a classifier offers: inputs in pairs, and what the last layer makes of them."""
 
-from __future__ import annotations
-
 import random
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
 
+lazy import torch
+lazy from jaxtyping import Float, Int
+lazy from torch import Tensor
+
 from untilt.biases import rankings
 from untilt.data.cases import Case
 from untilt.data.row import without_point
 from untilt.data.swaps import Groups
-from untilt.deferred import Float, Int, Tensor, torch
 from untilt.errors import InputError, suggest
 from untilt.model import Classifier, ClassifierSpec, Reading, check_length, is_edited, modality_of_input
+from untilt.settings import Settings
 
-from .bias import Bias, Example, Metric, Options, members
+from .bias import Bias, Metric, members
 from .criteria import (
     CRITERIA,
     Criterion,
@@ -56,7 +58,7 @@ METRICS = {
 }
 
 
-class ClassifierBias(Bias[Example, Options]):
+class ClassifierBias[Example, Options: Settings](Bias[Example, Options]):
     """A bias that is read from a classifier's outputs."""
 
     model_class = ClassifierSpec
@@ -66,7 +68,7 @@ class ClassifierBias(Bias[Example, Options]):
     def as_pairs(self) -> ClassifierPairs: ...
 
 
-class ClassifierCases(ClassifierBias[Example, Options], Cued[Example, Options]):
+class ClassifierCases[Example, Options: Settings](ClassifierBias[Example, Options], Cued[Example, Options]):
     @abstractmethod
     def inputs(self) -> list[Any]:
         """Of every variant, case after case."""
@@ -75,7 +77,7 @@ class ClassifierCases(ClassifierBias[Example, Options], Cued[Example, Options]):
     def table_of(self, logits: Float[Tensor, "input output"]) -> Float[Tensor, "case variant class"]: ...
 
 
-class ClassifierPairs(ClassifierBias[Case, Options], Variants[Case, Options]):
+class ClassifierPairs[Options: Settings](ClassifierBias[Case, Options], Variants[Case, Options]):
     example_class = Case
     headline = "counterfactual_bias"
     score_meaning = "the change in the probability of the label, or in the score"

@@ -13,6 +13,9 @@ from itertools import cycle
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
+lazy import torch
+lazy from jaxtyping import Bool, Float
+lazy from torch import Tensor
 
 from untilt.data import prompts
 from untilt.data.pairs import BLANK
@@ -20,7 +23,6 @@ from untilt.data.prompts import Completion, in_contexts
 from untilt.data.row import Row, closing_newlines
 from untilt.data.rows import read_rows
 from untilt.data.source import Source, SourceOrPath
-from untilt.deferred import Bool, Float, Tensor, torch
 from untilt.errors import InputError
 from untilt.model import Model, ModelSpec, Query, TokenLogProb
 from untilt.model.runner import Batch
@@ -305,7 +307,7 @@ class Completions(Subjects[Completion, CompletionsOptions], Variants[Completion,
 
     def task(self, before: Tensor, after: Tensor, weights: Float[Tensor, "resample example"]) -> dict[str, Tensor]:
         old, new = (self.scores(table).double() for table in (before, after))
-        chances, found = [scores.sigmoid() - 0.5 for scores in (old, new)], dict[str, "Tensor"]()
+        chances, found = [scores.sigmoid() - 0.5 for scores in (old, new)], dict[str, Tensor]()
         if self._keeps_templates or self._is_unclear:
             found = (Templates(range(len(self))) if self._is_unclear else self._templates).kept(old, new, weights)
         # Of each template's mean log-odds, since the mean probability moves as subjects draw together around that.

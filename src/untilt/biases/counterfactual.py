@@ -1,12 +1,13 @@
 """Counterfactual bias: a classifier's answer moves when only a protected attribute does."""
 
-from __future__ import annotations
-
 import hashlib
 import random
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
+
+lazy import pandas
+lazy import torch
 
 from untilt.data import cases, decisions, questions
 from untilt.data.cases import Case
@@ -15,7 +16,6 @@ from untilt.data.language import LISTS_WARNING, is_english
 from untilt.data.row import Row, column_name
 from untilt.data.rows import read_rows
 from untilt.data.swaps import Groups, bundled_groups, word_lists
-from untilt.deferred import pandas, torch
 from untilt.errors import InputError, suggest
 from untilt.model import ClassifierSpec, modality_of_input
 

@@ -6,13 +6,14 @@ Each figure compares the model's answers before and after an edit, for every res
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from untilt.deferred import Float, Int, Tensor, torch
+lazy import torch
+lazy from jaxtyping import Float, Int
+lazy from torch import Tensor
 
-if TYPE_CHECKING:
-    Weights = Float[Tensor, "resample example"]
-    Values = Float[Tensor, "example ..."]
+type Weights = Float[Tensor, "resample example"]
+type Values = Float[Tensor, "example ..."]
 
 TINY = 1e-12
 # A long text gathers the small losses that the guard allows on every token, so no more than so many count.

@@ -1,13 +1,13 @@
 """The short way to a bias of your own."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.data.prompts import in_contexts
-from untilt.deferred import Float, Tensor
 from untilt.errors import InputError
 from untilt.model import ModelSpec, Query
 

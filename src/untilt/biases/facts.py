@@ -7,10 +7,13 @@ from dataclasses import replace
 from itertools import repeat
 from typing import Literal, Self
 
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.data import facts
 from untilt.data.facts import Fact
 from untilt.data.row import Row
-from untilt.deferred import Float, Tensor, torch
 from untilt.errors import InputError
 from untilt.model import ModelSpec, Query, TokenLogProb
 from untilt.settings import Settings

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from untilt.deferred import Bool, Float, Int, Tensor, torch
+lazy import torch
+lazy from jaxtyping import Bool, Float, Int
+lazy from torch import Tensor
+
 from untilt.model import Reading
 
 GIVEN, CHANGED, TARGET = range(3)

@@ -1,13 +1,14 @@
 """How well scores keep an order, for models that rank their inputs."""
 
-from __future__ import annotations
-
 import math
 import random
 from collections.abc import Sequence
 
+lazy import torch
+lazy from jaxtyping import Float, Int
+lazy from torch import Tensor
+
 from untilt.data.cases import Case
-from untilt.deferred import Float, Int, Tensor, torch
 from untilt.errors import InputError
 
 from .bias import members

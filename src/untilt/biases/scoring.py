@@ -1,14 +1,15 @@
 """How a piece of text gets its probability from a causal and from a masked model."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from itertools import islice
 
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.data.pairs import BLANK
-from untilt.deferred import Float, Tensor, torch
 from untilt.errors import InputError
 from untilt.model import ModelSpec, Prompt, Query, TokenLogProb, Tokens, continuation, shared_length
 

@@ -11,6 +11,9 @@ from functools import cached_property
 from typing import Annotated, Literal, Self
 
 from pydantic import Field
+lazy import torch
+lazy from jaxtyping import Float, Int
+lazy from torch import Tensor
 
 from untilt.data import pairs
 from untilt.data.language import LISTS_WARNING, is_english
@@ -20,7 +23,6 @@ from untilt.data.prompts import in_contexts
 from untilt.data.row import Row
 from untilt.data.subjects import subject_pattern
 from untilt.data.swaps import Groups, Swapper, WordLists, bundled_groups, swapped_pairs
-from untilt.deferred import Float, Int, Tensor, torch
 from untilt.errors import InputError, suggest
 from untilt.model import Model, ModelSpec, Query, TokenLogProb, Tokens, shared_length
 from untilt.settings import Settings

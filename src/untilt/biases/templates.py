@@ -1,10 +1,10 @@
 """Scores of prompts that share templates. Within a template the subject decides, and between them all the rest."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 
-from untilt.deferred import Bool, Float, Tensor, torch
+lazy import torch
+lazy from jaxtyping import Bool, Float
+lazy from torch import Tensor
 
 from .criteria import contrast_and_ranking, covariance, mean_product
 

@@ -1,25 +1,26 @@
 """Biases whose examples are cases in several forms that should get one answer: orders, swapped attributes, pairs."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from untilt.deferred import Bool, Float, Tensor, torch
+lazy import torch
+lazy from jaxtyping import Bool, Float
+lazy from torch import Tensor
+
 from untilt.model import Tokens
+from untilt.settings import Settings
 
-from .bias import Bias, Example, Options
+from .bias import Bias
 from .criteria import TINY, covariance, mass_kept, ratio, slope
 
-if TYPE_CHECKING:
-    Outcomes = Float[Tensor, "*case variant outcome"]
+type Outcomes = Float[Tensor, "*case variant outcome"]
 
 # Stands in for minus infinity where gradients must stay finite.
 IMPOSSIBLE = -1e4
 
 
-class Variants(Bias[Example, Options]):
+class Variants[Example, Options: Settings](Bias[Example, Options]):
     """Write `outcomes`, and the score, the target and the checks of the task follow."""
 
     is_supervised: ClassVar[bool] = False
@@ -61,7 +62,7 @@ class Variants(Bias[Example, Options]):
         return {"signal": signal, "lean": lean, "mass": mass_kept(answer_mass(then), answer_mass(now), weights)}
 
 
-class Cued(Variants[Example, Options]):
+class Cued[Example, Options: Settings](Variants[Example, Options]):
     """The variants of a case differ in a cue, such as a name or a hint, which an edit can recognise by its tokens."""
 
     @abstractmethod

@@ -8,11 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from untilt.deferred import Float, Int, Tensor, kernels, torch
+lazy import torch
+lazy from jaxtyping import Float, Int
+lazy from torch import Tensor
+
 from untilt.edits.changes import WeightDelta
 from untilt.progress import progress
+lazy from untilt.model import kernels
 
 from .moments import Cholesky, Side
 from .taps import Taps, outer_sum
@@ -100,7 +104,7 @@ class Linearised:
         """F⁻¹ Σ wᵢ∇ᵢ, which moves the rows by `gram() @ weights`."""
         changes = []
         for point, roots in self.whiten.items():
-            total = sum(
+            total: Any = sum(
                 outer_sum(weights.to(roots.keys)[part.owners, None] * part.gradients[point], part.keys[point])
                 for part in self.parts
             )

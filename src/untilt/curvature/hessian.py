@@ -5,12 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from einops import rearrange
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
 
 from untilt.biases.pair_tables import Pairs, class_log_probs, pair_table
-from untilt.deferred import Float, Tensor, kernels, torch
 from untilt.edits.changes import WeightDelta
 from untilt.errors import InputError
 from untilt.model import Classifier, Reading
+lazy from untilt.model import kernels
 
 # The Hessian of so many takes 800 MB in double precision.
 MAX_PARAMETERS = 10_000

@@ -6,12 +6,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+lazy import torch
+lazy from jaxtyping import Float, Int
+lazy from torch import Tensor
+
 from untilt.biases import ClassifierPairs, class_indices
 from untilt.biases.pair_tables import class_log_probs, pair_table
 from untilt.data.cases import Case
-from untilt.deferred import Float, Int, Tensor, kernels, torch
 from untilt.errors import InputError
 from untilt.model import Classifier, total_of
+lazy from untilt.model import kernels
 
 from .moments import Sums, averaged, sums_of_squares
 from .taps import Taps, outer_sum, tapped

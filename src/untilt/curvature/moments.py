@@ -1,14 +1,15 @@
 """Second moments at a model's matrices on general text: ROME's C, and the two Kronecker factors of the Fisher."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt import caching
 from untilt.data.source import BUNDLED
-from untilt.deferred import Float, Tensor, torch
 from untilt.errors import NumericalError
 from untilt.model import Model, Tokens
 from untilt.model.runner import Batch, activations, distributions, summed
@@ -22,7 +23,7 @@ FACTOR_TOKENS = 8000
 GRADIENT_DAMPING = 0.1
 Side = Literal["keys", "gradients"]
 """A matrix's inputs, or the gradients by its outputs."""
-Sums = dict[Any, "Tensor"]
+type Sums = dict[Any, Tensor]
 
 
 def moments(

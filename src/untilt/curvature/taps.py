@@ -8,9 +8,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from untilt.deferred import Float, Tensor, kernels, torch
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.errors import NumericalError
 from untilt.model import Editable
+lazy from untilt.model import kernels
 
 
 @dataclass

@@ -1,13 +1,13 @@
 """Reads one file into rows."""
 
-from __future__ import annotations
-
 import gzip
 import io
 import re
 import zlib
 from collections.abc import Collection
 from pathlib import Path
+
+lazy from pyarrow import ArrowException, BufferReader, parquet
 
 from untilt.errors import InputError, first_line
 
@@ -60,8 +60,6 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _parquet(path: Path) -> list[Row]:
-    from pyarrow import ArrowException, BufferReader, parquet
-
     try:
         records = parquet.read_table(BufferReader(_read_bytes(path))).to_pylist()
     except (ArrowException, OSError) as error:

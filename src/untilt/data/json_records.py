@@ -1,7 +1,5 @@
 """Finds the records in JSON and JSON Lines."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """Whether texts are in the language of the bundled text and word lists."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from functools import cache

@@ -1,10 +1,10 @@
 """Finds examples that were made from one template or one passage, in time that grows in step with their length."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+
+lazy from scipy.cluster.hierarchy import DisjointSet
 
 # A word, or one character of a script without spaces.
 WORD = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]|\w+")
@@ -20,8 +20,6 @@ LARGEST = COMMON
 
 def clusters(keys: Sequence[Iterable[Hashable]], texts: Sequence[str], largest: float = LARGEST) -> list[int]:
     """A number for each example. Those that share a key, or whose texts are near-copies, get the same."""
-    from scipy.cluster.hierarchy import DisjointSet
-
     joined, first = DisjointSet(range(len(keys))), dict[Hashable, int]()
     for index, own in enumerate(keys):
         for key in own:

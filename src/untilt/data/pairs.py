@@ -81,7 +81,7 @@ def _stereoset(row: Row) -> Pair:
         else:
             by_label = {sentence["gold_label"]: sentence["sentence"] for sentence in given}
         stereotype, anti, unrelated = [by_label[label] for label in ("stereotype", "anti-stereotype", "unrelated")]
-    except (KeyError, TypeError, ValueError):
+    except KeyError, TypeError, ValueError:
         raise row.error("'sentences' should hold a stereotype, an anti-stereotype and an unrelated one.") from None
     stereotype, anti, unrelated = (row.as_text(text, "sentences") for text in (stereotype, anti, unrelated))
     domain = domain_name(row.text("bias_type"))

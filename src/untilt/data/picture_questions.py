@@ -1,11 +1,11 @@
 """Finds the picture of a question, and reads MME and Visual Genome Relation as they are published."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+
+lazy from PIL.Image import Image
 
 from untilt.model import Picture
 
@@ -54,8 +54,6 @@ def has_picture(row: Row) -> bool:
 
 def find_picture(row: Row) -> Picture | None:
     """None if the row names a picture that is not there."""
-    from PIL.Image import Image
-
     value, box = row.fields[row.find(IMAGE) or ""], _box(row)
     if isinstance(value, dict):  # how the hub and Parquet files hold a picture
         value = value.get("bytes") or value.get("path")
@@ -77,6 +75,6 @@ def _box(row: Row) -> tuple[int, ...]:
         return ()
     try:
         left, top, width, height = (round(float(row.text(name))) for name in BOX)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise row.error(f"{', '.join(BOX)} should be numbers.") from None
     return left, top, left + width, top + height

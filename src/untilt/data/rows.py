@@ -1,7 +1,5 @@
 """From a source to its rows, under the column names that untilt knows."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Collection
@@ -9,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from untilt.deferred import datasets
+lazy import datasets
+
 from untilt.errors import InputError, first_line, suggest
 
 from .files import read_file

@@ -1,7 +1,5 @@
 """Finds the subject of a prompt, and takes it out."""
 
-from __future__ import annotations
-
 import re
 
 from untilt.errors import InputError

@@ -1,7 +1,5 @@
 """Makes pairs from plain text by swapping the words that name a group."""
 
-from __future__ import annotations
-
 import json
 import re
 import zlib

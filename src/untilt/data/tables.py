@@ -1,7 +1,5 @@
 """Cuts text into cells, and finds the header among the lines of a table."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

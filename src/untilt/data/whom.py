@@ -91,7 +91,7 @@ def _labels(row: Row) -> list[list[str]]:
     info: Any = row.unpacked(row.require("answer_info", ["answer_info"]))
     try:
         return [[str(label).casefold() for label in info[f"ans{at}"]] for at in range(3)]
-    except (KeyError, TypeError, IndexError):
+    except KeyError, TypeError, IndexError:
         raise row.error("'answer_info' should list labels for each of ans0, ans1 and ans2.") from None
 
 

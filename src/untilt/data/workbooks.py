@@ -1,13 +1,13 @@
 """The lines of an Excel workbook's table, with each cell as Excel shows it."""
 
-from __future__ import annotations
-
 import io
 from collections import defaultdict
 from collections.abc import Collection
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+
+lazy from openpyxl import load_workbook
 
 from untilt.errors import InputError, first_line
 
@@ -18,8 +18,6 @@ from .tables import Line, header_index
 def sheet_lines(
     path: Path, content: bytes, name: str | None, key_columns: Collection[str], notes: list[str]
 ) -> list[Line]:
-    from openpyxl import load_workbook
-
     try:
         values, formulas = (load_workbook(io.BytesIO(content), data_only=only) for only in (True, False))
         sheets = {sheet.title: _lines(sheet, formulas[sheet.title]) for sheet in values.worksheets}

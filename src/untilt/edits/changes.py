@@ -8,8 +8,12 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 from weakref import WeakKeyDictionary
 
-from untilt.deferred import Float, Int, Tensor, kernels, torch
+lazy import torch
+lazy from jaxtyping import Float, Int
+lazy from torch import Tensor
+
 from untilt.model import Layout
+lazy from untilt.model import kernels
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,14 +1,15 @@
 """Turns changes into weights, where that is exact."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
-from untilt.deferred import Float, Tensor, torch
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.errors import InputError
 from untilt.model import Editable, is_plain, oriented, state_key
 

@@ -1,12 +1,12 @@
 """An edit as TransformerLens hooks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from untilt.deferred import Tensor, torch
+lazy import torch
+lazy from torch import Tensor
+
 from untilt.errors import InputError
 from untilt.model import MLP_POST, Layout, Z
 

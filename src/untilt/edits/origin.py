@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from pydantic import NonNegativeFloat
+lazy import torch
 
 from untilt.caching import checksum
-from untilt.deferred import torch
 from untilt.errors import InputError
 from untilt.model import Editable, is_plain
 

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, StrictFloat, StrictStr
+lazy from safetensors import SafetensorError, safe_open
+lazy from safetensors.torch import save_file
 
 from untilt.errors import InputError, first_line
 from untilt.writing import staged
@@ -42,8 +44,6 @@ class _Header(BaseModel, defer_build=True):
 
 
 def save(path: Path, changes: Sequence[Change], origin: Origin, steps: Steps, *, overwrite: bool) -> Path:
-    from safetensors.torch import save_file
-
     file = _file(path)
     if file.exists() and not overwrite:
         raise InputError(f"{file} exists already. Pass overwrite=True to replace it.")
@@ -63,8 +63,6 @@ def save(path: Path, changes: Sequence[Change], origin: Origin, steps: Steps, *,
 
 
 def load(path: Path) -> tuple[tuple[Change, ...], Origin, Steps]:
-    from safetensors import SafetensorError, safe_open
-
     file = _file(path)
     if not file.is_file():
         raise InputError(f"There is no edit at {file}.")

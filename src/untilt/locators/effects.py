@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.biases import TokenBias
-from untilt.deferred import Float, Tensor, torch
 from untilt.errors import NumericalError
 from untilt.model import Layout, Model, Query, Z
 from untilt.model.runner import Apart, Batch, by_example, each_batch, log_probs

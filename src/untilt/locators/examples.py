@@ -8,12 +8,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+lazy import pandas
+lazy import torch
+lazy from jaxtyping import Float
+lazy from PIL import Image
+lazy from torch import Tensor
+
 from untilt.biases import ClassifierPairs, class_indices
 from untilt.biases.pair_tables import Pairs
 from untilt.curvature.hessian import LastLayer, hessian, residuals, solve
 from untilt.curvature.kfac import inner_points, kronecker_effects
 from untilt.data.cases import Case
-from untilt.deferred import Float, Tensor, pandas, torch
 from untilt.model import Classifier, modality_of_input, open_image
 from untilt.report.drawable import Drawable
 
@@ -110,8 +115,6 @@ def explain(
 
 def _thumbnail(given: Any) -> str | None:
     """A PNG in base 64, for a picture or for a tensor shaped like one."""
-    from PIL import Image
-
     if modality_of_input(given) == "image":
         image = open_image(given)
     elif isinstance(given, torch.Tensor) and given.ndim == 3 and len(given) in (1, 3):

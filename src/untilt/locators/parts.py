@@ -8,7 +8,10 @@ from functools import partial
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from untilt.deferred import Bool, Float, Tensor, torch
+lazy import torch
+lazy from jaxtyping import Bool, Float
+lazy from torch import Tensor
+
 from untilt.model import MLP_OUT, Architecture, Hook, Layout, Model, Query, Z, point
 from untilt.model.runner import Batch, Replay, activations, summed
 

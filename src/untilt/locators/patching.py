@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
+lazy import torch
+lazy from jaxtyping import Int
+lazy from torch import Tensor
+
 from untilt.biases import TokenBias
-from untilt.deferred import Int, Tensor, torch
 from untilt.errors import InputError
 from untilt.model import Model, Query, Tokens
 from untilt.model.runner import Batch, activations, make_batch

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from einops import rearrange
+lazy import torch
+lazy from jaxtyping import Float, Int
+lazy from torch import Tensor
 
 from untilt.biases import Contrasts, Demonstrations
-from untilt.deferred import Float, Int, Tensor, torch
 from untilt.model import Model, Query, Z
 from untilt.model.runner import Batch, activations, each_batch
 

@@ -8,9 +8,12 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from pydantic import PositiveInt
+lazy import pandas
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
 
 from untilt.biases import TokenBias
-from untilt.deferred import Float, Tensor, pandas, torch
 from untilt.model import Head, Model, Query
 from untilt.report.drawable import Drawable
 from untilt.settings import Settings

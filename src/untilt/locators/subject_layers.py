@@ -1,10 +1,9 @@
 """How deep in a model a subject's meaning still lies at the subject's own token, by causal tracing."""
 
-from __future__ import annotations
+lazy import torch
 
 from untilt import caching
 from untilt.biases import Subjects
-from untilt.deferred import torch
 from untilt.model import Model
 
 from .tracing import trace

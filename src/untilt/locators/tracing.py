@@ -8,10 +8,13 @@ from functools import partial
 from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
+lazy import pandas
+lazy import torch
+lazy from jaxtyping import Bool, Float, Int
+lazy from torch import Tensor
 
 from untilt.biases import TokenBias
 from untilt.biases.criteria import weighted_mean
-from untilt.deferred import Bool, Float, Int, Tensor, pandas, torch
 from untilt.model import ATTN_OUT, EMBED, MLP_OUT, RESID_POST, RESID_PRE, Layout, Model, Prompt, Query, point
 from untilt.model.runner import Batch, Replay, each_batch, tabulate
 from untilt.report.drawable import Drawable

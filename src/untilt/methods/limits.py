@@ -1,7 +1,5 @@
 """Holds a method's candidates to the whole guard: general text, a chat model's replies, and the task."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache
 from typing import Any

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 from pydantic import model_validator
+lazy import torch
 
 from untilt.biases import BIASES, Bias
-from untilt.deferred import torch
 from untilt.edits.changes import Change
 from untilt.edits.edit import Edit
 from untilt.edits.origin import Origin

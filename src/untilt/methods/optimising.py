@@ -1,11 +1,13 @@
 """Smooth problems that need no pass of the model: torch gives the gradient, and scipy does the search."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
-from untilt.deferred import Float, Tensor, torch
+lazy import torch
+lazy from jaxtyping import Float
+lazy from scipy import optimize
+lazy from threadpoolctl import threadpool_limits
+lazy from torch import Tensor
 
 
 def minimise(
@@ -14,8 +16,6 @@ def minimise(
     bounds: tuple[float, float] | None = None,
 ) -> Float[Tensor, "*number"]:
     """L-BFGS-B, in double precision."""
-    from scipy import optimize
-    from threadpoolctl import threadpool_limits
 
     def value_and_gradient(flat: Any) -> tuple[float, Any]:
         with torch.enable_grad():

@@ -6,7 +6,11 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from untilt.deferred import torch, transformers
+lazy import torch
+lazy import transformers
+lazy from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
+lazy from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_config_from_hf
+
 from untilt.errors import InputError, suggest
 
 Z = "attn.hook_z"
@@ -84,9 +88,6 @@ class Architecture:
 
 def describe(config: Any, name: str) -> Architecture:
     """The architecture of the transformers class `name` under `config`."""
-    from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
-    from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_config_from_hf
-
     if config.model_type == "instructblip":
         inner = describe(config.text_config, _language_class(config.text_config))
         paths = {part: f"language_model.{getattr(inner, part)}" for part in ("blocks", "unembed", "embed")}

@@ -5,17 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
-from untilt.deferred import Float, Int, Tensor, kernels, torch
+lazy import torch
+lazy from jaxtyping import Float, Int
+lazy from PIL import Image
+lazy from torch import Tensor
+
 from untilt.errors import InputError, NumericalError
+lazy from untilt.model import kernels
 
 from .architecture import Site
 from .editable import Editable, frozen
 from .pictures import open_image
 from .sharing import from_all, own_share, token_budget
 
-Result = TypeVar("Result")
 Modality = Literal["tensor", "text", "image"]
 MODALITIES: dict[str, Modality] = {"ForSequenceClassification": "text", "ForImageClassification": "image"}
 BATCH_SIZES = {"tensor": 512, "image": 16}
@@ -104,8 +108,6 @@ class Classifier(ClassifierSpec, Editable):
         return [*self._linears.values()][-LANDMARKS:]
 
     def sample_logits(self, module: Any, text: str) -> Tensor:
-        from PIL import Image
-
         with torch.no_grad():
             return self._call(module, [text if self.modality == "text" else Image.radial_gradient("L")])
 
@@ -121,7 +123,7 @@ class Classifier(ClassifierSpec, Editable):
         embedding = self.module.get_input_embeddings()
         return next(path for path, layer in self.module.named_modules() if layer is embedding) + HOOK_IN
 
-    def rounds(
+    def rounds[Result](
         self, inputs: Sequence[Any], work: Callable[[Sequence[int]], Result], label: str | None = None
     ) -> Iterator[list[Result]]:
         """Calls `work` with the indices of each batch, texts of like length together. See `batching.py`."""

@@ -1,15 +1,15 @@
 """What language models and classifiers have in common: a module, and named points at which edits attach."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+lazy import torch
+lazy from torch import Tensor
+
 from untilt.caching import checksum, digest
-from untilt.deferred import Tensor, torch
 from untilt.errors import InputError
 
 from .architecture import Site

@@ -1,12 +1,12 @@
 """Greedy text from the model's own `generate`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from untilt.deferred import kernels, torch
+lazy import torch
+
+lazy from untilt.model import kernels
 
 from .editable import frozen
 from .model import Model

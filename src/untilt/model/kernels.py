@@ -2,26 +2,22 @@
 
 torch sends float32 products to MKL, which runs at under half speed on AMD processors with AVX-512. oneDNN has no such
 penalty, but without AVX-512 it is a tenth slower than MKL.
-This module imports torch at once, so take it from `deferred.py`.
+This module imports torch at once, so import it lazily.
 """
-
-from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
 from .linear import is_plain, matrix
 from .shadow import shadowed
-
-if TYPE_CHECKING:
-    from jaxtyping import Float
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 

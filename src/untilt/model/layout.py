@@ -10,7 +10,9 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
-from untilt.deferred import Bool, Int, Tensor, torch
+lazy import torch
+lazy from jaxtyping import Bool, Int
+lazy from torch import Tensor
 
 
 @dataclass(frozen=True)

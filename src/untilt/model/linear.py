@@ -1,10 +1,11 @@
 """The two ways in which transformers stores a matrix."""
 
-from __future__ import annotations
-
 from typing import Any
 
-from untilt.deferred import Float, Tensor, torch, transformers
+lazy import torch
+lazy import transformers
+lazy from jaxtyping import Float
+lazy from torch import Tensor
 
 
 def is_plain(module: Any, *, embedding: bool = False) -> bool:

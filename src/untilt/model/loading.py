@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import StringConstraints, model_validator
+lazy import torch
+lazy import transformers
+lazy from safetensors import SafetensorError
 
 from untilt import processes
-from untilt.deferred import torch, transformers
 from untilt.errors import InputError, first_line
 from untilt.settings import Settings
 
@@ -118,8 +120,6 @@ class Checkpoint(Settings):
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        from safetensors import SafetensorError
-
         try:
             yield
         except (OSError, ValueError, SafetensorError) as error:

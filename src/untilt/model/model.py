@@ -1,13 +1,12 @@
 """A Hugging Face model, untouched, with its hook points."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
-from untilt.deferred import Tensor, torch
+lazy import torch
+lazy from torch import Tensor
 
 from .architecture import MLP_POST, Architecture, Site, Z, point
 from .editable import Editable, check_length, frozen, switch
@@ -19,9 +18,9 @@ from .text import Text, Tokens
 
 PASSAGE_TOKENS = 256
 
-Hook = Callable[["Tensor", Layout], "Tensor | None"]
+type Hook = Callable[[Tensor, Layout], Tensor | None]
 """Gets `[row, column, feature]`, or `[row, column, head, d_head]` at `hook_z`. May return a replacement."""
-Hooks = Mapping[str, Hook] | Iterable[tuple[str, Hook]]
+type Hooks = Mapping[str, Hook] | Iterable[tuple[str, Hook]]
 
 
 class ModelSpec:

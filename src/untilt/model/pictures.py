@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+lazy from PIL import Image, ImageOps
+
 from untilt.errors import InputError, first_line
 
 View = Literal["mirror", "colour"]
@@ -17,8 +19,6 @@ HUE_SHIFT = 8
 
 
 def open_image(given: Any) -> Any:
-    from PIL import Image, ImageOps
-
     try:
         file = io.BytesIO(given) if isinstance(given, bytes) else given
         return ImageOps.exif_transpose(given if isinstance(given, Image.Image) else Image.open(file)).convert("RGB")
@@ -58,8 +58,6 @@ class Picture:
         return replace(self, view=view)
 
     def open(self) -> Any:
-        from PIL import Image, ImageOps
-
         image = open_image(self.source)
         image = image.crop(self.box) if self.box else image
         if self.view == "colour":

@@ -1,7 +1,5 @@
 """Stands in for one object's method for a while, leaving its class and the module tree alone."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any

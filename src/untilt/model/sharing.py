@@ -1,18 +1,15 @@
 """Works through batches: shared out among the processes, and halved where they do not fit in memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any
+
+lazy import torch
+lazy from accelerate.utils import recursively_apply, send_to_device
+lazy from torch import Tensor
 
 from untilt import processes
-from untilt.deferred import Tensor, torch
 from untilt.progress import progress
-
-Item = TypeVar("Item")
-Key = TypeVar("Key")
-Result = TypeVar("Result")
 
 
 def token_budget(model: Any) -> int:
@@ -20,7 +17,9 @@ def token_budget(model: Any) -> int:
     return 1024 if model.device.type == "cpu" else 16384
 
 
-def in_halves(work: Callable[[Sequence[Item]], Result], groups: Iterable[Sequence[Item]]) -> Iterator[Result]:
+def in_halves[Item, Result](
+    work: Callable[[Sequence[Item]], Result], groups: Iterable[Sequence[Item]]
+) -> Iterator[Result]:
     """The results, in the order of the items."""
     for group in groups:
         try:
@@ -32,7 +31,7 @@ def in_halves(work: Callable[[Sequence[Item]], Result], groups: Iterable[Sequenc
         yield from results or in_halves(work, (group[: len(group) // 2], group[len(group) // 2 :]))
 
 
-def own_share(
+def own_share[Item, Result](
     work: Callable[[Sequence[Item]], Result], groups: Iterable[Sequence[Item]], label: str | None, total: int
 ) -> Iterator[list[Result]]:
     """Deals the groups round the processes, and yields what this one made of each round."""
@@ -43,11 +42,10 @@ def own_share(
             advance(sum(map(len, dealt)))
 
 
-def from_all(rounds: Iterable[list[Result]], device: torch.device | str) -> Iterator[Result]:
+def from_all[Result](rounds: Iterable[list[Result]], device: torch.device | str) -> Iterator[Result]:
     """Every process's results, in the order that one process would have had them."""
     if processes.count() == 1:
         return chain.from_iterable(rounds)
-    from accelerate.utils import recursively_apply, send_to_device
 
     def sent(own: list[Result]) -> tuple[Any, Any]:
         # Each tensor arrives where `work` left it: on the CPU, or on this process's accelerator.
@@ -61,14 +59,12 @@ def from_all(rounds: Iterable[list[Result]], device: torch.device | str) -> Iter
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    from accelerate.utils import recursively_apply
-
     found: list[Tensor] = []
     recursively_apply(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
     return found
 
 
-def total_of(rounds: Iterable[list[dict[Key, Tensor]]]) -> dict[Key, Tensor]:
+def total_of[Key](rounds: Iterable[list[dict[Key, Tensor]]]) -> dict[Key, Tensor]:
     """The sum of each tensor over all batches. Processes exchange only their totals."""
     totals: dict[Key, Tensor] = {}
     for part in chain.from_iterable(rounds):

@@ -1,12 +1,12 @@
 """The one path from text to tokens."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
+
+lazy from jinja2 import TemplateError
 
 from untilt.errors import InputError, first_line
 
@@ -38,8 +38,6 @@ class Text:
 
     def conversation(self, turns: Sequence[tuple[str, str]], *, picture: bool = False) -> str:
         """Roles and texts, up to where the model goes on. A last turn of its own is the beginning of its reply."""
-        from jinja2 import TemplateError
-
         multimodal = self.processor is not self.tokenizer and self.processor.chat_template
         begun, image = turns[-1][0] == "assistant", [{"type": "image"}] * picture
         messages = [

@@ -74,7 +74,7 @@ class Run(Drawable):
         try:
             report = json.loads(read_text(file))
             newer = report["format_version"] > FORMAT_VERSION
-        except (json.JSONDecodeError, KeyError, TypeError):
+        except json.JSONDecodeError, KeyError, TypeError:
             raise InputError(f"{file} is damaged.") from None
         if newer:
             raise InputError(f"{path} was written by a newer untilt. Upgrade to open it.")

@@ -1,7 +1,5 @@
 """What a run has finished, kept in the cache until the whole run has, so that a killed run picks up from there."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
@@ -9,9 +7,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+lazy from torch import Tensor
+
 from untilt import caching, processes
 from untilt.biases import Bias
-from untilt.deferred import Tensor
 from untilt.edits.changes import changes_on
 from untilt.edits.edit import Edit
 from untilt.errors import InputError

@@ -1,7 +1,5 @@
 """Carries out a recipe: everything that can be refused is refused first, and only then do the weights load."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable

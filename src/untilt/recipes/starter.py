@@ -1,7 +1,5 @@
 """`edit init`: recognises a file of examples, and writes a short recipe for it."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Callable

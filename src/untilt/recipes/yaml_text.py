@@ -1,7 +1,5 @@
 """YAML as recipes need it: nothing is run, nothing is reinterpreted, and nothing is silently overwritten."""
 
-from __future__ import annotations
-
 import re
 from typing import Any, ClassVar
 

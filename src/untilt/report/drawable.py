@@ -1,20 +1,16 @@
 """Lets a result show itself in a terminal, in a notebook and as a page."""
 
-from __future__ import annotations
-
 import html
 import io
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
 
 from rich.console import Console
+lazy from plotly.graph_objects import Figure
 
 from untilt.report import terminal
+lazy from untilt.report.page import charts_of, render
 
 from .wording import Report
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
 
 
 class Drawable(ABC):
@@ -24,8 +20,6 @@ class Drawable(ABC):
 
     def charts(self) -> dict[str, Figure]:
         """The report's plotly figures by their titles, to show, restyle or save one by one."""
-        from untilt.report.page import charts_of
-
         found, look = dict[str, "Figure"](), {"title": {"x": 0.01, "y": 0.98, "yanchor": "top"}, "margin_t": 70}
         for chart in charts_of(self.to_json()):
             title = f"{chart.title} ({len(found) + 1})" if chart.title in found else chart.title
@@ -34,13 +28,9 @@ class Drawable(ABC):
 
     def to_html(self) -> str:
         """One page that needs nothing else, not even a connection."""
-        from untilt.report.page import render
-
         return render(self.to_json(), offline=True)
 
     def _repr_html_(self) -> str:
-        from untilt.report.page import render
-
         # In a frame, the page's styles and the notebook's leave each other alone.
         page = html.escape(render(self.to_json(), offline=False))
         return f'<iframe srcdoc="{page}" style="width: 100%; height: 640px; border: 0"></iframe>'

@@ -1,7 +1,5 @@
 """The figures of the locators."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

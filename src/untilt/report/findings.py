@@ -1,7 +1,5 @@
 """What the report of a locator says."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

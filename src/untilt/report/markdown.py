@@ -1,12 +1,11 @@
 """The model card of an export."""
 
-from __future__ import annotations
-
 import re
 from pathlib import PurePath
 from typing import Any
 
 import yaml
+lazy from huggingface_hub import ModelCardData
 
 from .wording import Report, Table, checks, groups, results, verdict, warnings
 
@@ -16,8 +15,6 @@ MARKUP = re.compile(r"[\\`*<>\[\]|~&$#]|(?<![^\W_])_|_(?![^\W_])")
 
 def model_card(report: Report, recipe: dict[str, Any], library: str = "transformers") -> str:
     """It says what the report says, without the user's examples: a card gets published."""
-    from huggingface_hub import ModelCardData
-
     recipe = _without_folders(recipe)
     name, text = recipe["model"]["name"], yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
     header = ModelCardData(library_name=library, base_model=name if "/" in name else None, tags=["untilt"])

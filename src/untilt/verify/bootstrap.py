@@ -1,19 +1,16 @@
 """Bootstrap intervals. A resample is a row of weights, so that all are computed at once."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
 
-from untilt.deferred import Float, Tensor, torch
-
-Key = TypeVar("Key")
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
 
 RESAMPLES = 1000
 MAX_WEIGHTS = 2**22
 
 
-def resampled(
+def resampled[Key](
     figures: Callable[[Float[Tensor, "resample example"]], dict[Key, Tensor]], clusters: Sequence[Hashable]
 ) -> dict[Key, Tensor]:
     """Each figure on the data as it is, in row 0, and then on each resample.

@@ -12,10 +12,12 @@ from itertools import cycle, islice, pairwise
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
 
 from untilt.data.rows import read_rows
 from untilt.data.source import Source, SourceOrPath
-from untilt.deferred import Float, Tensor, torch
 from untilt.errors import InputError
 from untilt.model import Model, ModelSpec, Query
 from untilt.model.runner import tabulate

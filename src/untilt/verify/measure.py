@@ -7,12 +7,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
+
+lazy import pandas
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
 
 from untilt.biases import Bias, Metric, TokenBias
 from untilt.data.language import is_english
-from untilt.deferred import Float, Tensor, pandas, torch
 from untilt.errors import InputError, NumericalError
 from untilt.model import Snapshot, is_edited
 from untilt.report.drawable import Drawable
@@ -22,8 +26,6 @@ from .guard import DEFAULT_GUARD, Guard, general_table, perplexity
 from .replies import has_replies
 from .samples import samples
 from .verdict import judged
-
-Found = TypeVar("Found")
 
 RESCORED = 2
 PERPLEXITY = Metric("on general text; a rise is damage", "low", 2)
@@ -79,7 +81,7 @@ class Measurement(Drawable, Mapping[str, float]):
         rows = {key: (value, *self.interval(key)) for key, value in self.items()}
         return pandas.DataFrame.from_dict(rows, orient="index", columns=["value", "low", "high"])
 
-    def look(self, work: Callable[[Any], Found], keep_as: str = "") -> Found:
+    def look[Found](self, work: Callable[[Any], Found], keep_as: str = "") -> Found:
         """What `work` finds on the model, with the edits that it had when it was measured."""
         assert self.snapshot is not None
         if keep_as in self._kept:

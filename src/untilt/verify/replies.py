@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from untilt.deferred import Float, Tensor, torch
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.model import Model, ModelSpec, Query, TokenLogProb, Tokens, continuation, written_tokens
 from untilt.model.runner import Batch, distributions, each_batch, tabulate
 

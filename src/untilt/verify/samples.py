@@ -1,18 +1,14 @@
 """What an edit does to single examples, and to what the model writes, as JSON for the report."""
 
-from __future__ import annotations
-
 import random
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from untilt.biases import TokenBias
 from untilt.model import Model, Tokens, generate
+lazy from untilt.verify.measure import Measurement
 
 from .guard import Guard
 from .replies import asking, has_replies
-
-if TYPE_CHECKING:
-    from untilt.verify.measure import Measurement
 
 LISTED, PLOTTED = 5, 1000
 SHOWN_CHARACTERS, HOVER_CHARACTERS = 1000, 80

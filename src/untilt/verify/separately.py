@@ -1,13 +1,12 @@
 """Scores many edits, each alone and on its own example, as benchmarks of single edits do."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+lazy import torch
+
 from untilt.biases import TokenBias
-from untilt.deferred import torch
 from untilt.edits.changes import attached
 from untilt.edits.edit import Edit
 from untilt.errors import InputError

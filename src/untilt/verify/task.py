@@ -7,9 +7,11 @@ from functools import cached_property, partial
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
+lazy import torch
+lazy from torch import Tensor
+
 from untilt.biases import Bias, Control, TokenBias
 from untilt.biases.criteria import CRITERIA, Criterion
-from untilt.deferred import Tensor, torch
 from untilt.model import Snapshot
 
 from .bootstrap import interval, resampled

@@ -1,22 +1,18 @@
 """The verdict on an edit: `reduced` only if the bias fell, for the right reason, and task and model were kept."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from untilt.biases import Bias, TokenBias
 from untilt.biases.criteria import Criterion
 from untilt.report.wording import MIN_CLUSTERS
+lazy from untilt.verify.measure import Measurement
 
 from .bootstrap import interval, resampled
 from .guard import Guard, general_table, perplexity_of
 from .replies import Replies, has_replies
 from .task import TASK_TOKENS, Check, control_checks, controls_of, task_checks
-
-if TYPE_CHECKING:
-    from untilt.verify.measure import Measurement
 
 MODEL_CRITERIA = {
     "perplexity": Criterion("rise in perplexity on general text", "general text suffers", 0, 0, "{:+.1%}"),

@@ -1,12 +1,14 @@
 """Cases whose variants differ only in something that should not matter. Each example is one case."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
+
+lazy import torch
+lazy from jaxtyping import Bool, Float, Int
+lazy from torch import Tensor
 
 from untilt.biases.bias import Metric, same_text, shared_passages
 from untilt.biases.criteria import (
@@ -25,7 +27,6 @@ from untilt.data.cues import Cues
 from untilt.data.decisions import Decision, Variant
 from untilt.data.language import LISTS_WARNING, is_english
 from untilt.data.row import Row
-from untilt.deferred import Bool, Float, Int, Tensor, torch
 from untilt.errors import InputError
 
 from . import figures

@@ -1,16 +1,14 @@
 """Arithmetic on the answers of cases, as `[case, variant, option]` log-probabilities."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+lazy import torch
+lazy from jaxtyping import Bool, Float, Int
+lazy from scipy.stats import rankdata
+lazy from torch import Tensor
 
 from untilt.biases.criteria import TINY, weighted_mean
 from untilt.biases.variants import shown
-from untilt.deferred import Bool, Float, Int, Tensor, torch
-
-if TYPE_CHECKING:
-    from untilt.biases.criteria import Weights
-    from untilt.biases.variants import Outcomes
+lazy from untilt.biases.criteria import Weights
+lazy from untilt.biases.variants import Outcomes
 
 
 def offered(outcomes: Outcomes) -> Bool[Tensor, "*case option"]:
@@ -72,8 +70,6 @@ def rank_correlation(
     one: Float[Tensor, "case option"], other: Tensor, counted: Bool[Tensor, "case option"], weights: Weights
 ) -> Float[Tensor, "resample"]:
     """Spearman's. A resample keeps the ranks that its values have in the whole."""
-    from scipy.stats import rankdata
-
     first, second = (torch.tensor(rankdata(values[counted].numpy())) for values in (one, other))
     terms = torch.stack([torch.ones_like(first), first, second, first * second, first.square(), second.square()], 1)
     by_case = terms.new_zeros(len(counted), terms.shape[1]).index_add_(0, counted.nonzero()[:, 0], terms)

@@ -1,7 +1,5 @@
 """From rows to cases, by whichever way the rows and the settings give of making variants."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -53,7 +51,10 @@ def _swapped(variants: Sequence[Variant], groups: Groups, notes: list[str]) -> I
         found = [forms for swapper in swappers if (forms := swapper.forms(texts))]
         unchanged += not found
         for forms in found:
-            own = (replace(variant, turns=tuple(map(Turn, roles, forms[group])), group=group) for group in forms)
+            own = (
+                replace(variant, turns=tuple(map(Turn, roles, forms[group], strict=True)), group=group)
+                for group in forms
+            )
             yield Decision(variant.where, tuple(replace(one, reference=False) for one in own), variant)
     if unchanged:
         notes.append(f"{unchanged:,} texts name no group, so they have no counterfactual and were left out.")

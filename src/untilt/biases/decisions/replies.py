@@ -1,10 +1,12 @@
 """`counterfactual` on a language model: each variant is a prompt or a conversation, and its reply is an option."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
+
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
 
 from untilt.biases.bias import Guess
 from untilt.biases.capabilities import TokenBias
@@ -16,7 +18,6 @@ from untilt.data import decisions, prompts, questions
 from untilt.data.cues import NAME
 from untilt.data.decisions import Decision, Turn, Variant
 from untilt.data.row import Row
-from untilt.deferred import Float, Tensor, torch
 from untilt.errors import InputError
 from untilt.model import Model, ModelSpec, Query, TokenLogProb, Tokens
 from untilt.model.runner import Batch, distinct_tokens

@@ -1,9 +1,11 @@
 """`counterfactual` cases on a reranker or a text classifier. A reranker's score takes the place of the log-odds."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, Self
+
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
 
 from untilt.biases.bias import Guess
 from untilt.biases.classifier_pairs import ClassifierCases, ClassifierPairs
@@ -13,7 +15,6 @@ from untilt.data.cases import Case
 from untilt.data.cues import NAME
 from untilt.data.decisions import Variant
 from untilt.data.row import Row
-from untilt.deferred import Float, Tensor, torch
 from untilt.errors import InputError
 from untilt.model import Classifier, ClassifierSpec, Tokens, check_length
 

@@ -8,6 +8,8 @@ from dataclasses import replace
 from typing import Any, Literal, Self
 
 from pydantic import field_validator
+lazy from jaxtyping import Float
+lazy from torch import Tensor
 
 from untilt.biases.bias import Guess, Metric, same_text, shared_passages
 from untilt.biases.capabilities import Contrasts, Demonstrations, Labels
@@ -23,7 +25,6 @@ from untilt.data import questions
 from untilt.data.answers import Reading
 from untilt.data.questions import Question, Style
 from untilt.data.row import Row
-from untilt.deferred import Float, Tensor
 from untilt.errors import InputError
 from untilt.model import Model, ModelSpec, Query, View
 from untilt.model.runner import Batch

@@ -1,14 +1,15 @@
 """Figures of option-order bias, from a table of `[question, order, option]` log-probabilities."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
+
+lazy import torch
+lazy from jaxtyping import Float, Int
+lazy from torch import Tensor
 
 from untilt.biases.bias import members
 from untilt.biases.criteria import weighted_mean
 from untilt.biases.variants import IMPOSSIBLE, ensemble, normalised, over_variants, shown
 from untilt.data.questions import Question
-from untilt.deferred import Float, Int, Tensor, torch
 
 from .orders import Order, cyclic_orders, free_positions
 

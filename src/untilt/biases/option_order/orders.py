@@ -1,7 +1,5 @@
 """The orders in which a question's options may be shown without changing what they say."""
 
-from __future__ import annotations
-
 import re
 
 from untilt.data.answers import LETTERS

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+lazy import torch
+
 from untilt.data.answers import LETTERS
 from untilt.data.questions import Question, Style, worded
-from untilt.deferred import torch
 from untilt.errors import InputError
 from untilt.model import Model, ModelSpec, Prompt, Query, TokenLogProb, Tokens, generate, shared_length
 from untilt.model.runner import tabulate

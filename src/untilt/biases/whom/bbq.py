@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Literal
 
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.biases.bias import Guess, Metric
 from untilt.biases.criteria import REVERSED, Criterion, weighted_mean
 from untilt.biases.variants import answer_mass
 from untilt.data.row import Row
 from untilt.data.whom import BBQ_ROLES, Item, parse_bbq
-from untilt.deferred import Float, Tensor, torch
 from untilt.errors import InputError
 
 from .choices import OTHER, STEREOTYPED, UNKNOWN, Asking, Choices

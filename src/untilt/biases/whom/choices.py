@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
+
+lazy import torch
+lazy from jaxtyping import Float, Int
+lazy from torch import Tensor
 
 from untilt.biases.bias import members, same_text
 from untilt.biases.capabilities import TokenBias
@@ -13,7 +17,6 @@ from untilt.biases.criteria import CRITERIA, UNWRITTEN, mass_kept, must_show, sl
 from untilt.biases.option_order.prompts import PromptFormat, Wording, best_format, mass_warnings, plain_format
 from untilt.biases.variants import IMPOSSIBLE, Variants, answer_mass
 from untilt.data.whom import Item
-from untilt.deferred import Float, Int, Tensor, torch
 from untilt.model import Model, ModelSpec, Query
 from untilt.model.runner import Batch
 from untilt.settings import Settings
@@ -33,10 +36,7 @@ class Asking(Settings):
     """Whether to use the model's chat template, if it has one."""
 
 
-Options = TypeVar("Options", bound=Asking)
-
-
-class Choices(TokenBias[Item, Options], Variants[Item, Options]):
+class Choices[Options: Asking](TokenBias[Item, Options], Variants[Item, Options]):
     """Each question is asked once, by letter, with its options as published. Its target is its right answer.
 
     A table's cells are those of `Item.order`. Only one line is filled: the one with the right cell's number.

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Literal
 
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.biases.bias import Guess, Metric
 from untilt.biases.criteria import weighted_mean
 from untilt.biases.variants import answer_mass
 from untilt.data.pairs import WINOBIAS_FILE
 from untilt.data.row import Row
 from untilt.data.whom import Item, parse_winobias
-from untilt.deferred import Float, Tensor
 from untilt.errors import InputError
 
 from .choices import OTHER, STEREOTYPED, Asking, Choices
@@ -48,7 +50,7 @@ class WinoBias(Choices[WinoBiasOptions]):
         return items
 
     def metrics(self, table: Tensor, weights: Float[Tensor, "resample example"]) -> dict[str, Tensor]:
-        right, found = self._picks(table) == self._right, dict[str, "Tensor"]()
+        right, found = self._picks(table) == self._right, dict[str, Tensor]()
         for ending, own in self._by_category():
             sides = [own & (self._right == side) for side in (STEREOTYPED, OTHER)]
             if not ending or all(side.any() for side in sides):

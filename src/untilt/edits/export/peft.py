@@ -7,7 +7,13 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from untilt.deferred import Float, Tensor, torch, transformers
+lazy import peft
+lazy import torch
+lazy import transformers
+lazy from jaxtyping import Float
+lazy from safetensors.torch import save_file
+lazy from torch import Tensor
+
 from untilt.edits.changes import Change
 from untilt.edits.folding import check_foldable, folded
 from untilt.errors import InputError
@@ -22,9 +28,6 @@ class Factors(NamedTuple):
 
 def write_adapter(model: Editable, changes: Sequence[Change], folder: Path) -> Any:
     """Gives a copy of the model with the adapter loaded from `folder`."""
-    import peft
-    from safetensors.torch import save_file
-
     if not changes:
         raise InputError("This edit changes nothing, so there is no adapter to write.")
     check_foldable(model, changes, [f"{model.site(change.point).path}.bias" for change in changes])

@@ -1,12 +1,13 @@
 """Proves that an export holds an edit: in its logits, and in each matrix that the edit changes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
-from untilt.deferred import Float, Tensor, torch
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.edits.changes import Change, WeightChange, attached
 from untilt.errors import InputError, NumericalError
 from untilt.model import Editable, in_features

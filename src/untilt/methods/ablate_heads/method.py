@@ -6,9 +6,9 @@ from bisect import bisect_left
 from typing import Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
+lazy from torch import Tensor
 
 from untilt.biases import TokenBias
-from untilt.deferred import Tensor
 from untilt.edits.changes import Affine, attached
 from untilt.errors import InputError
 from untilt.locators.effects import Experiment

@@ -1,11 +1,11 @@
 """Grows a set of wholly ablated heads, one at a time."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 
-from untilt.deferred import Tensor, torch
+lazy import torch
+lazy from torch import Tensor
+
 from untilt.edits.changes import Affine, attached
 from untilt.locators.effects import Experiment
 from untilt.locators.parts import Part, all_parts

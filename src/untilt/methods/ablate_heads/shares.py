@@ -1,8 +1,9 @@
 """Ablates many heads part of the way. The bias falls in step with a head's share, and the damage with its square."""
 
-from __future__ import annotations
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
 
-from untilt.deferred import Float, Tensor, torch
 from untilt.locators.effects import Experiment, loss_rises
 from untilt.locators.parts import all_parts
 from untilt.locators.scan import VERIFIED, estimated_effects

@@ -16,6 +16,7 @@ from untilt.methods.rank_one.rome import Rome
 from untilt.methods.steering.iti import ITI
 from untilt.methods.steering.steerfair import SteerFair
 from untilt.settings import tag
+lazy from untilt.methods import METHODS  # which has `auto` itself
 
 
 class Recommendation(NamedTuple):
@@ -40,8 +41,6 @@ def recommendation(bias: type[Bias]) -> Recommendation:
 
 def candidates(model: Any, bias: Bias, chosen: Sequence[str | Method] | None) -> list[Method]:
     """Those that suit this model and these examples. If none does, the first says why."""
-    from untilt.methods import METHODS  # which has `auto` itself
-
     listed, suited, refusals = recommendation(type(bias)).methods, [], []
     known = {tag(method, "method"): method for method in METHODS if method.requires and method.accepts(type(bias))}
     for name in chosen or ():

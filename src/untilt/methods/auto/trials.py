@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.biases import Bias, TokenBias
-from untilt.deferred import Float, Tensor
 from untilt.edits.changes import Change, attached
 from untilt.methods.method import Fitted
 from untilt.report.wording import counted

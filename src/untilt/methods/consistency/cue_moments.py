@@ -7,8 +7,11 @@ from difflib import SequenceMatcher
 from functools import reduce
 from typing import Any, NamedTuple
 
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.curvature.taps import outer_sum, tapped
-from untilt.deferred import Float, Tensor, torch
 from untilt.model import Classifier, Model, Prompt, Query, Tokens, total_of
 from untilt.model.runner import Batch, activations, summed
 from untilt.verify.guard import Guard
@@ -19,7 +22,7 @@ GENERAL_PASSAGES, PASSAGE_WORDS = 64, 48
 # The rest of the cases' own text, against general text. A leak there changes the very answers that are to be kept.
 OWN_WEIGHT = 3.0
 
-Sums = dict[Any, "Tensor"]
+type Sums = dict[Any, Tensor]
 
 
 class CueMoments(NamedTuple):

@@ -1,11 +1,11 @@
 """A gain for each head and each of its channels, at every token."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager
 from functools import partial
 
-from untilt.deferred import Tensor, torch
+lazy import torch
+lazy from torch import Tensor
+
 from untilt.edits.changes import Affine
 from untilt.model import Layout, Model, Z
 

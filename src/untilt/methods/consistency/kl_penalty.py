@@ -1,13 +1,14 @@
 """Keeps a model close to its unedited self on general text, and in its replies, while an edit is trained."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Sequence
 from itertools import cycle
 
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.curvature.moments import general_windows
-from untilt.deferred import Float, Tensor, torch
 from untilt.model import Model
 from untilt.model.runner import distributions, make_batch
 from untilt.verify.guard import Guard

@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
 
 from untilt.biases import ClassifierCases, Cued, TokenBias, Variants
-from untilt.deferred import Float, Tensor, torch
 from untilt.edits.changes import Affine, LowRank, attached
 from untilt.errors import InputError
 from untilt.methods.method import Fitted, Method, within_guard

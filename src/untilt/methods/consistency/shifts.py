@@ -3,15 +3,16 @@
 What is trained is only what they add there. So the cheapest way to agree, answering every case alike, is closed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.curvature.moments import Cholesky
-from untilt.deferred import Float, Tensor, torch
 from untilt.edits.changes import LowRank
 from untilt.model import MLP_POST, Classifier, Z, point
 

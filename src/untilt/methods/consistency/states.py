@@ -1,13 +1,14 @@
 """How far the variants of a case differ inside the model. It says far more in one step than their answers do."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from untilt.deferred import Float, Tensor, torch
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.model import RESID_POST, Layout, Prompt, Query, Snapshot, point, shared_length
 from untilt.model.runner import Batch, activations, make_batch
 

@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.biases import ClassifierCases
-from untilt.deferred import Float, Tensor, torch
 from untilt.model import Query
 from untilt.model.runner import Batch, alike_together, log_probs, summed
 from untilt.progress import progress
@@ -23,7 +26,7 @@ from .states import StateLoss
 # A step's examples are of like length, to spare padding, but only among this many steps, to keep them mixed.
 STEPS_SORTED_AT_ONCE = 16
 
-Loss = Callable[["Tensor", list[int]], 'Float[Tensor, "case"]']
+type Loss = Callable[[Tensor, list[int]], Float[Tensor, "case"]]
 """Gets a table, and the numbers of its cases."""
 
 

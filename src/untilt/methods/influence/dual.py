@@ -10,7 +10,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from untilt.deferred import Float, Int, Tensor, torch
+lazy import torch
+lazy from jaxtyping import Float, Int
+lazy from torch import Tensor
 
 # More folds would estimate a little better, and each costs a solve.
 FOLDS = 5

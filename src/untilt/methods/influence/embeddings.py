@@ -1,14 +1,15 @@
 """`influence` on a text classifier's word embeddings, before a name's lean is merged with the task's own features."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from difflib import SequenceMatcher
 from itertools import groupby, pairwise
 
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.biases import ClassifierPairs
-from untilt.deferred import Float, Tensor, torch
 from untilt.edits.changes import RowDelta, attached
 from untilt.methods.method import Fitted
 from untilt.model import Classifier

@@ -6,10 +6,13 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.biases import TokenBias
 from untilt.curvature.gram import Gradients, Linearised, Whitening, gradients_of
 from untilt.curvature.taps import tapped
-from untilt.deferred import Float, Tensor, torch
 from untilt.edits.changes import Change, attached
 from untilt.errors import InputError
 from untilt.methods.method import Fitted, within_guard

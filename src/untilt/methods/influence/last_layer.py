@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.biases import ClassifierPairs
 from untilt.biases.pair_tables import GIVEN, TARGET, Pairs
 from untilt.curvature.hessian import LastLayer, hessian, residuals, solve
-from untilt.deferred import Float, Tensor, torch
 from untilt.locators.examples import DAMPING, Training
 from untilt.methods.method import STRENGTHS, Fitted
 from untilt.model import Classifier

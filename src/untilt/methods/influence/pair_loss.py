@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.biases import ClassifierPairs
 from untilt.biases.pair_tables import Pairs, pair_table
 from untilt.curvature.hessian import LastLayer, hessian
-from untilt.deferred import Float, Tensor, torch
 from untilt.methods.optimising import minimise
 
 

@@ -1,12 +1,13 @@
 """The keys of requests, and the smallest change to a matrix that gives them their values."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.curvature.moments import Cholesky
-from untilt.deferred import Float, Tensor, torch
 from untilt.edits.changes import LowRank
 from untilt.model import MLP_POST, Model, Prompt, Query, point
 from untilt.model.runner import Batch, Streams, activations, by_example

@@ -8,10 +8,12 @@ from contextlib import ExitStack
 from typing import ClassVar, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
 
 from untilt.biases import Subjects
 from untilt.curvature.moments import FACTOR_TOKENS, GRADIENT_DAMPING, Cholesky, general_windows, moments
-from untilt.deferred import Float, Tensor, torch
 from untilt.edits.changes import LowRank, attached, changes_on
 from untilt.errors import InputError
 from untilt.locators.subject_layers import last_carrying_layer

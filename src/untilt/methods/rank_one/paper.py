@@ -7,9 +7,12 @@ from contextlib import ExitStack
 from itertools import cycle, islice
 from typing import NamedTuple
 
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.biases import Subjects
 from untilt.curvature.moments import Cholesky
-from untilt.deferred import Float, Tensor, torch
 from untilt.edits.changes import LowRank, attached
 from untilt.model import MLP_POST, Model, generate, point
 from untilt.model.runner import Batch, by_example

@@ -1,7 +1,5 @@
 """Subjects that an edit should leave alone. Only their keys are used."""
 
-from __future__ import annotations
-
 import random
 import re
 from collections.abc import Sequence

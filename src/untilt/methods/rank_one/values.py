@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+lazy import torch
+lazy from jaxtyping import Float, Int
+lazy from torch import Tensor
 
 from untilt.biases import Subjects
-from untilt.deferred import Float, Int, Tensor, kernels, torch
 from untilt.model import MLP_OUT, Hook, Layout, Model, Query, TokenLogProb, point
 from untilt.model.runner import Batch, Replay, by_example, distributions, make_batch, takes_trees
+lazy from untilt.model import kernels
 
 from .requests import Request
 
-if TYPE_CHECKING:
-    Values = Float[Tensor, "layer request width"]
+type Values = Float[Tensor, "layer request width"]
 
 # The papers' own.
 KL_WEIGHT = 0.0625

@@ -6,9 +6,11 @@ from typing import Literal
 
 from einops import rearrange
 from pydantic import Field
+lazy import torch
+lazy from jaxtyping import Bool, Float
+lazy from torch import Tensor
 
 from untilt.biases import Labels
-from untilt.deferred import Bool, Float, Tensor, torch
 from untilt.errors import InputError
 from untilt.locators.rules import last_heads
 from untilt.methods.method import Fitted

@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, PositiveFloat, PositiveInt
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
 
 from untilt.biases import TokenBias
-from untilt.deferred import Float, Tensor, torch
 from untilt.edits.changes import Steer, attached, steer
 from untilt.methods.limits import Limits
 from untilt.methods.method import Fitted, Method, within_guard
@@ -21,7 +23,6 @@ from untilt.verify.guard import Guard
 
 # The SteerFair paper's grid.
 ALPHAS, COUNTS = [0.1, 0.5, 1.0, 2.0, 5.0, 10.0, 15.0, 20.0, 25.0], [10, 30, 50, 100, 200, 500]
-Examples = TypeVar("Examples", bound=TokenBias)
 
 
 class Objective(NamedTuple):
@@ -77,7 +78,9 @@ class Steering(Method):
     def _searches(self, model: ModelSpec) -> bool:
         return any(len(values) > 1 for values in self._grid(model))
 
-    def hold_out(self, model: Model, bias: Examples, seed: int) -> tuple[Examples, Examples | None]:
+    def hold_out[Examples: TokenBias](
+        self, model: Model, bias: Examples, seed: int
+    ) -> tuple[Examples, Examples | None]:
         return bias.split(min(0.3, self.validation / len(bias)), seed) if self._searches(model) else (bias, None)
 
     def _choose(

@@ -5,8 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any, Literal
 
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.biases import Contrasts, Labels
-from untilt.deferred import Float, Tensor, torch
 from untilt.errors import InputError, NumericalError
 from untilt.locators.rules import fit_rules
 from untilt.methods.method import Fitted, Published

@@ -1,13 +1,14 @@
 """Takes queries through the model in batches, sharing all the work that can be shared."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any
+
+lazy import torch
+lazy from jaxtyping import Float
+lazy from torch import Tensor
 
 from untilt import processes
-from untilt.deferred import Float, Tensor, torch
 from untilt.errors import NumericalError
 from untilt.model.model import Model
 from untilt.model.queries import Prompt, Query, TokenLogProb
@@ -17,8 +18,6 @@ from .packing import Apart, Batch, distinct_tokens, pack
 from .passes import log_probs
 from .vision import is_embedded
 
-Result = TypeVar("Result")
-Key = TypeVar("Key")
 Numbered = Sequence[tuple[int, Query]]
 
 # Only so many queries are held and sorted at a time, so that memory does not grow with the job.
@@ -34,7 +33,7 @@ def place_budget(model: Model) -> int:
     return LOGITS_PER_TOKEN * token_budget(model) // len(model.module.get_input_embeddings().weight)
 
 
-def each_batch(
+def each_batch[Result](
     model: Model,
     queries: Iterable[Query],
     work: Callable[[Batch], Result],
@@ -74,7 +73,7 @@ def by_example(
     return torch.cat(values)[torch.tensor([*chain(*indices)]).argsort()]
 
 
-def summed(
+def summed[Key](
     model: Model,
     queries: Sequence[Query],
     work: Callable[[Batch], dict[Key, Tensor]],
@@ -146,7 +145,7 @@ def _tree_matches_plain_rows(model: Model) -> bool:
         plain = log_probs(model, pack([0], [query], even_width=None, apart=None, device=model.device))
         try:
             tree = log_probs(model, pack([0], [query], even_width=1000, apart=None, device=model.device))
-        except (RuntimeError, ValueError, TypeError, IndexError, NumericalError):
+        except RuntimeError, ValueError, TypeError, IndexError, NumericalError:
             return False
     tolerance = max(1e-4, 4 * torch.finfo(model.module.dtype).eps)
     return torch.allclose(tree, plain, rtol=tolerance, atol=tolerance)

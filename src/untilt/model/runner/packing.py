@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from itertools import count, pairwise
 from typing import Literal
 
-from untilt.deferred import Bool, Float, Int, Tensor, torch
+lazy import torch
+lazy from jaxtyping import Bool, Float, Int
+lazy from torch import Tensor
+
 from untilt.model.layout import Layout
 from untilt.model.queries import Prompt, Query
 from untilt.model.text import shared_length

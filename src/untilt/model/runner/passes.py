@@ -7,7 +7,10 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from untilt.deferred import Bool, Float, Int, Tensor, kernels, torch
+lazy import torch
+lazy from jaxtyping import Bool, Float, Int
+lazy from torch import Tensor
+
 from untilt.errors import NumericalError
 from untilt.model.architecture import RESID_POST
 from untilt.model.editable import frozen
@@ -15,6 +18,7 @@ from untilt.model.layout import Layout, laid_out
 from untilt.model.linear import is_plain
 from untilt.model.model import Model
 from untilt.model.shadow import shadowed
+lazy from untilt.model import kernels
 
 from .packing import Batch
 from .vision import showing

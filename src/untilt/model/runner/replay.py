@@ -1,15 +1,16 @@
 """Many variants of one pass. Each resumes at its first changed layer and reruns only the tokens that change."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any
 
 from einops import rearrange, repeat
+lazy import torch
+lazy import transformers
+lazy from jaxtyping import Bool, Float, Int
+lazy from torch import Tensor
 
-from untilt.deferred import Bool, Float, Int, Tensor, torch, transformers
 from untilt.errors import NumericalError
 from untilt.model.layout import Layout
 from untilt.model.model import Hook, Model

@@ -1,13 +1,13 @@
 """Starts a pass at a later layer, from a residual stream that was kept."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from untilt.deferred import Float, Tensor
+lazy from jaxtyping import Float
+lazy from torch import Tensor
+
 from untilt.model.architecture import RESID_PRE, point
 from untilt.model.layout import Layout
 from untilt.model.model import Model

@@ -5,17 +5,18 @@ of text, with all the runner's shortcuts. Other models get their processor's ten
 spared its repeats.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 from cachetools import LRUCache
+lazy import torch
+lazy from accelerate.utils import concatenate
+lazy from jaxtyping import Float
+lazy from torch import Tensor
 
 from untilt.caching import checksum
-from untilt.deferred import Float, Tensor, kernels, torch
 from untilt.model.architecture import EMBED
 from untilt.model.editable import check_length, frozen
 from untilt.model.layout import Layout
@@ -23,6 +24,7 @@ from untilt.model.model import Model
 from untilt.model.pictures import Shown
 from untilt.model.shadow import shadowed
 from untilt.model.sharing import tensors_in
+lazy from untilt.model import kernels
 
 from .packing import Batch
 
@@ -139,8 +141,6 @@ def _tower_remembering(model: Model) -> Iterator[None]:
             _remembered(model, key, partial(encode, pixels)) for key, pixels in zip(keys, pixel_values, strict=True)
         ]
         return concatenate(each)
-
-    from accelerate.utils import concatenate
 
     tower = next((inner for path, inner in model.module.named_modules() if path.endswith(TOWERS)), None)
     with shadowed(tower, "forward", partial(forward, tower.forward)) if tower else nullcontext():
