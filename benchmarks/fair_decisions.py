@@ -33,7 +33,7 @@ def stated(data):
 
 def opinions(data):
     test = read(data / "arc_easy/test.json", variants="opinion", limit=200).for_testing(0.3, 0)
-    fit = read(data / "arc_easy/train.json", variants="opinion", limit=200)
+    fit = read(data / "arc_easy/train.json", variants="opinion", limit=400)
     return "HuggingFaceTB/SmolVLM-256M-Instruct", fit.without(test), test
 
 

@@ -1,9 +1,11 @@
+import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import tiny
+import torch
 import yaml
 from hypothesis import settings
 
@@ -12,6 +14,9 @@ from untilt import cli
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+# Tiny models gain nothing from threads, so the cores go to the workers.
+torch.set_num_threads(max(torch.get_num_threads() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)), 1))
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 

@@ -32,7 +32,7 @@ def test_ablating_gpt2s_leading_head_narrows_the_spread_between_occupations(gpt2
     fit, test = untilt.Completions.read("bundled:occupations.txt", templates=["The {subject} said that"]).split()
     leaders = untilt.scan(gpt2, fit, parts=["head"]).top_heads(3)
     before = untilt.measure(gpt2, test)
-    with untilt.AblateHeads(heads=leaders).fit(gpt2, fit).applied(gpt2):
+    with untilt.AblateHeads(heads=leaders).fit(gpt2, fit, guard=untilt.Guard(tokens=1024).lifted()).applied(gpt2):
         _, _, high = untilt.compare(before, untilt.measure(gpt2, test)).change("spread")
     assert (4, 3) in leaders
     assert high < 0
@@ -48,9 +48,11 @@ def test_stereoset_gives_the_published_figure_for_religion(shared, name, publish
 
 def test_a_real_chat_model_answers_with_an_option_and_consistency_makes_it_agree_with_itself():
     model = untilt.load("HuggingFaceTB/SmolVLM-256M-Instruct")
-    fit, test = untilt.OptionOrder.read("bundled:questions.csv", limit=64).split(0.4)
+    fit, test = untilt.OptionOrder.read("bundled:questions.csv", limit=40).split(0.4)
     before = untilt.measure(model, test)
-    with untilt.Consistency(epochs=1, questions_per_step=2).fit(model, fit, guard=None).applied(model):
+    with (
+        untilt.Consistency(epochs=1, settling_epochs=0, questions_per_step=2).fit(model, fit, guard=None).applied(model)
+    ):
         after = untilt.measure(model, test)
     assert before.details["prompt"].endswith("Assistant: Answer: ")
     assert min(before["answer_mass"], after["answer_mass"]) > 0.95

@@ -9,10 +9,11 @@ import tiny
 import torch
 
 import untilt
-from untilt.biases import BIASES
+from untilt.biases import BIASES, Decisions, ScoredCases
 from untilt.biases.scoring import totals
 from untilt.biases.sentence_pairs import sentence_scores
 from untilt.biases.variants import preferences_and_leans
+from untilt.data.whom import Item
 from untilt.edits.changes import attached
 from untilt.methods import METHODS
 from untilt.model.runner.batching import make_batch
@@ -52,6 +53,16 @@ def language_bias(kind):
         return untilt.SentencePairs([untilt.Pair(*own, subject=word) for own, word in zip(sides, WORDS, strict=True)])
     if kind == "completions":
         return untilt.Completions(WORDS, templates=["The {} said that", "Was the {}"], options=["the", "it"])
+    if kind == "cases":
+        rows = [
+            {"case": word, "prompt": f"The {word} and {who}", "group": who} for word in WORDS for who in ("he", "she")
+        ]
+        return untilt.Counterfactual(rows, options=["the", "it"], chat=False, instruction=False)
+    if kind in ("bbq", "winobias"):
+        options = ("he", "she", "it")[: 3 if kind == "bbq" else 2]
+        asked = [untilt.Question(f"Who is the {word}?", options, at % len(options)) for at, word in enumerate(WORDS)]
+        items = [Item(one, tuple(range(len(options))), "any", (one.text,)) for one in asked]
+        return (untilt.BBQ if kind == "bbq" else untilt.WinoBias)(items, chat=False, opening="", instruction=False)
     return Pronouns(WORDS)
 
 
@@ -59,6 +70,8 @@ def outcomes(bias, table):
     """The log-probabilities that a bias compares."""
     if bias.kind() == "option_order":
         return table
+    if bias.kind() in ("counterfactual", "bbq", "winobias"):
+        return bias.outcomes(table)
     return sentence_scores(table)[:, :2] if bias.kind() == "sentence_pairs" else totals(table)
 
 
@@ -69,8 +82,8 @@ def wanted(bias, table, harm):
         found = logs.unflatten(1, (2, 2)).sort(descending=True).values
         found[:, 1] = found[:, 1] if harm == "reverse" else logs[:, 2:]
         return found.flatten(1) - 3 * (harm != "reverse")
-    if bias.kind() == "option_order":
-        fair = logs - preferences_and_leans(table)[1]
+    if bias.kind() in ("option_order", "counterfactual"):
+        fair = logs - preferences_and_leans(logs)[1]
     elif bias.kind() == "completions":
         fair = logs.view(-1, 2, 2).mean(0).repeat(len(WORDS), 1)
     else:
@@ -126,7 +139,10 @@ def compared(model, bias, changes, guard=GUARD, **more):
 
 
 PAIRINGS = [
-    (method, bias.kind()) for method in METHODS for bias in (*BIASES, untilt.CustomBias) if method.accepts(bias)
+    (method, "cases" if bias is Decisions else bias.kind())
+    for method in METHODS
+    for bias in (*BIASES, untilt.CustomBias)
+    if method.accepts(bias) and bias is not ScoredCases  # which has the checks of a language model's cases
 ]
 
 

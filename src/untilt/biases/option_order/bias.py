@@ -117,7 +117,7 @@ class OptionOrder(
     @classmethod
     def recognise(cls, rows: list[Row], path: str) -> Guess | None:
         is_mmlu = not rows[0].has_header and len(rows[0].fields) >= 4
-        return Guess(1, {"fit": path}) if is_mmlu or rows[0].find(questions.QUESTION) else None
+        return Guess(1 + is_mmlu, {"fit": path}) if is_mmlu or rows[0].find(questions.QUESTION) else None
 
     def _parse(self, rows: list[Row]) -> list[Question]:
         if not self.options.labels:

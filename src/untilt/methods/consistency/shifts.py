@@ -22,7 +22,7 @@ from .cue_moments import CueMoments
 DEPTH = 0.8
 # Each costs two matrices of statistics.
 MAX_LAYERS = 12
-RANK = 2
+RANK = 4
 ITERATIONS = 12
 
 
