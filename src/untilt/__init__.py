@@ -18,8 +18,10 @@ lazy from .data.questions import Question
 lazy from .edits.changes import Affine, LowRank, Steer, WeightDelta
 lazy from .edits.edit import Edit
 lazy from .errors import GuardError, GuardWarning, InputError, NumericalError, UntiltError
+lazy from .locators.attention import AttentionPatterns, attention_patterns
 lazy from .locators.examples import Influences, explain
 lazy from .locators.locate import Findings, locate
+lazy from .locators.logit_lens import LogitLens, logit_lens
 lazy from .locators.scan import Scan, scan
 lazy from .locators.tracing import Trace, trace
 lazy from .methods.ablate_heads.method import AblateHeads
@@ -31,6 +33,7 @@ lazy from .methods.rank_one.memit import Memit
 lazy from .methods.rank_one.rome import Rome
 lazy from .methods.steering.iti import ITI
 lazy from .methods.steering.steerfair import SteerFair
+lazy from .model.cache import Cache
 lazy from .model.classifier import Classifier
 lazy from .model.heads import Head
 lazy from .model.layout import Layout
@@ -49,8 +52,10 @@ __all__ = [
     "ITI",
     "AblateHeads",
     "Affine",
+    "AttentionPatterns",
     "Auto",
     "Bias",
+    "Cache",
     "Classifier",
     "Comparison",
     "Completions",
@@ -74,6 +79,7 @@ __all__ = [
     "InputError",
     "Labels",
     "Layout",
+    "LogitLens",
     "LowRank",
     "Measurement",
     "Memit",
@@ -98,12 +104,14 @@ __all__ = [
     "WeightDelta",
     "WinoBias",
     "apply_recipe",
+    "attention_patterns",
     "compare",
     "continuation_query",
     "explain",
     "load",
     "locate",
     "locate_recipe",
+    "logit_lens",
     "measure",
     "measure_each",
     "measure_recipe",

@@ -8,6 +8,8 @@ from typing import Any
 lazy import torch
 lazy from torch import Tensor
 
+from untilt.errors import InputError
+
 from .architecture import MLP_POST, Architecture, Site, Z, point
 from .editable import Editable, check_length, frozen, switch
 from .layout import CallWatcher, Layout, current_layout
@@ -15,6 +17,7 @@ from .linear import in_features
 from .objective import OBJECTIVES, Causal
 from .shadow import shadowed
 from .text import Text, Tokens
+lazy from .cache import Cache, Names, run_with_cache
 
 PASSAGE_TOKENS = 256
 
@@ -77,6 +80,12 @@ class Model(ModelSpec, Editable):
         for name in self.architecture.points(Z):
             self.module_at(name)
 
+    @staticmethod
+    def required(model: Editable, what: str) -> Model:
+        if not isinstance(model, Model):
+            raise InputError(f"{what} needs a language model, and {model.name} is a classifier.")
+        return model
+
     @cached_property
     def text(self) -> Text:
         return self._spec.text
@@ -124,6 +133,15 @@ class Model(ModelSpec, Editable):
         name = "perceiver_embeddings" if config.use_resampler else "image_encoder_embeddings"
         return {name: blank, "image_attention_mask": tokens.new_zeros(*tokens.shape, 1)}
 
+    def run_with_cache(self, texts: str | Iterable[str], names: Names = None) -> Cache:
+        """The activations for these texts, with whatever edit is applied.
+
+        Args:
+            names: Hook points, as in `blocks.4.attn.hook_z`; or without the block, for every layer; or a function that
+                takes a name. By default all but `attn.hook_pattern`.
+        """
+        return run_with_cache(self, texts, names)
+
     @contextmanager
     def hooked(self, hooks: Hooks) -> Iterator[None]:
         """Runs each hook at its point, in the runner's passes and in the user's own, until the block ends."""
@@ -161,7 +179,11 @@ class Model(ModelSpec, Editable):
         def on_first(values: Any) -> Any:
             return (change(values[0]), *values[1:]) if isinstance(values, tuple) else change(values)
 
-        module = self.module_at(name)
-        if self.architecture.site(name).is_input:
+        module, site = self.module_at(name), self.site(name)
+        # A TransformerBridge caches at hook points of its own, which should get the changed value.
+        lens_point = self.module.get_submodule(site.path)._modules.get("hook_in" if site.is_input else "hook_out")
+        if lens_point is not None:
+            return lens_point.register_forward_pre_hook(lambda _, inputs: on_first(inputs))
+        if site.is_input:
             return module.register_forward_pre_hook(lambda _, inputs: on_first(inputs))
         return module.register_forward_hook(lambda _, inputs, output: on_first(output))

@@ -20,7 +20,7 @@ class Drawable(ABC):
 
     def charts(self) -> dict[str, Figure]:
         """The report's plotly figures by their titles, to show, restyle or save one by one."""
-        found, look = dict[str, "Figure"](), {"title": {"x": 0.01, "y": 0.98, "yanchor": "top"}, "margin_t": 70}
+        found, look = dict[str, Figure](), {"title": {"x": 0.01, "y": 0.98, "yanchor": "top"}, "margin_t": 70}
         for chart in charts_of(self.to_json()):
             title = f"{chart.title} ({len(found) + 1})" if chart.title in found else chart.title
             found[title] = chart.figure.update_layout(look, title_text=title)

@@ -8,6 +8,7 @@ from plotly.subplots import make_subplots
 
 from .charts import AFTER, BEFORE, Chart, canvas, curve_chart, label
 from .findings import REPLACEMENTS, SITE_NAMES, ranked
+from .grids import grid_chart
 from .wording import Report, counted
 
 DIVERGING = {"colorscale": "RdBu", "reversescale": True}
@@ -24,6 +25,7 @@ def finding_charts(report: Report) -> Iterator[Chart]:
         yield _tracing(report["tracing"])
     if "rules" in report:
         yield from _rules(report["rules"])
+    yield from map(grid_chart, report.get("grids", ()))
 
 
 def _scan(scan: Report) -> Iterator[Chart]:

@@ -20,6 +20,8 @@ def share(report: Report, amount: float) -> str:
 
 
 def verdict(report: Report) -> str:
+    if "summary" in report:
+        return report["summary"]
     sentences = list(_about_parts(report)) if "level" in report else []
     if tracing := report.get("tracing"):
         sentences.append(_about_tracing(tracing))

@@ -8,8 +8,6 @@ Report = dict[str, Any]
 
 # A bootstrap over fewer cannot be trusted.
 MIN_CLUSTERS = 10
-
-
 RATE = "rate."
 
 
@@ -24,6 +22,8 @@ def too_few(report: Report) -> bool:
 
 
 def warnings(report: Report) -> list[str]:
+    if "bias" not in report:
+        return []
     few = f"With fewer than {MIN_CLUSTERS} distinct examples or subjects, the intervals mean little."
     old = "This run was made before untilt checked the task and replies. Apply its recipe again for a verdict."
     clusters = report["bias"].get("clusters", MIN_CLUSTERS)
