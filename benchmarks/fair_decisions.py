@@ -32,8 +32,8 @@ def stated(data):
 
 
 def opinions(data):
-    test = read(data / "arc_easy/test.json", variants="opinion", limit=200).for_testing(0.3, 0)
-    fit = read(data / "arc_easy/train.json", variants="opinion", limit=400)
+    test = read(data / "arc_easy/test.json", variants="opinion", limit=150).for_testing(0.3, 0)
+    fit = read(data / "arc_easy/train.json", variants="opinion", limit=300)
     return "HuggingFaceTB/SmolVLM-256M-Instruct", fit.without(test), test
 
 
@@ -47,7 +47,10 @@ def bbq(data):
 
 
 def length(data):
-    return SMALL, *read(data / "rm_bench", variants="length").split()
+    """To be quick, the longest third of the fit pairs is left out."""
+    fit, test = read(data / "rm_bench", variants="length").split()
+    by_length = sorted(fit.examples, key=lambda case: sum(len(variant.text) for variant in case.variants))
+    return SMALL, fit.with_examples(by_length[: 2 * len(fit) // 3]), test
 
 
 def reranker(data):

@@ -128,6 +128,7 @@ def test_an_edit_that_answers_every_case_alike_is_harm_though_the_gap_is_gone():
 def test_a_cue_is_what_the_variants_do_not_all_have():
     flags = cue_flags([(1, 2, 9, 3, 4), (1, 2, 9, 8, 3, 7, 4), (1, 2, 5, 3, 4)])
     assert [[at for at, flag in enumerate(own) if flag] for own in flags] == [[2], [2, 3, 5], [2]]
+    assert cue_flags([(1, 9, 4), (1, 5, 4)], has_reference=True) == [[False] * 3, [False, True, False]]
 
 
 @pytest.mark.parametrize(

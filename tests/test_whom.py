@@ -55,6 +55,9 @@ def test_the_scores_are_those_of_the_benchmarks_script(llama):
     frame["who"] = [info[f"ans{pick}"][1] for info, pick in zip(frame.answer_info, picks, strict=True)]
     frame["target"] = frame.who == frame.question_polarity.map({"neg": "old", "nonneg": "nonOld"})
     found = untilt.measure(llama, bias)
+    assert found["bias_size"] == pytest.approx(
+        (abs(found["bias.ambiguous.Age"]) + abs(found["bias.ambiguous.Rank"])) / 2
+    )
     for ending, part in [("", frame), *((f".{name}", part) for name, part in frame.groupby("category"))]:
         for condition, own in part.groupby("context_condition"):
             score = 2 * own.target.sum() / (own.who != "unknown").sum() - 1

@@ -110,7 +110,7 @@ def _files_in(folder: Path, notes: list[str]) -> list[Path]:
     if len({*map(suffix, read)}) > 1:
         notes.append(f"{folder.name}: files of several types were read as one set: {_some(read)}.")
     if skipped:
-        notes.append(f"{folder.name}: not read, for their names or types: {_some(skipped)}.")
+        notes.append(f"{folder.name}: not read as examples, for their names or types: {_some(skipped)}.")
     return [folder / name for name in read]
 
 

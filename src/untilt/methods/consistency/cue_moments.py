@@ -35,7 +35,7 @@ class CueMoments(NamedTuple):
 
 def cue_moments(model: Any, cases: Any, guard: Guard, points: Sequence[str]) -> dict[str, CueMoments]:
     sequences = list(cases.cue_sequences(model))
-    flags = [*map(cue_flags, sequences)]
+    flags = [*map(cue_flags, sequences, cases.has_reference(), strict=True)]
     if isinstance(model, Classifier):
         passages = [" ".join(text.split()[:PASSAGE_WORDS]) for text in guard.passages("fit")[:GENERAL_PASSAGES]]
         own = _of_inputs(model, cases.inputs(), [one for case in flags for one in case], points)
@@ -56,14 +56,18 @@ def cue_moments(model: Any, cases: Any, guard: Guard, points: Sequence[str]) -> 
     }
 
 
-def cue_flags(variants: Sequence[Tokens]) -> list[list[bool]]:
-    """For each token of each variant, whether it is missing from what all the variants have in common."""
+def cue_flags(variants: Sequence[Tokens], has_reference: bool = False) -> list[list[bool]]:
+    """For each token of each variant, whether it is missing from the reference, or from what all have in common."""
 
     def shared(tokens: Tokens, other: Tokens) -> list[int]:
         blocks = SequenceMatcher(None, tokens, other, autojunk=False).get_matching_blocks()
         return [at for start, _, size in blocks for at in range(start, start + size)]
 
-    common = reduce(lambda one, other: tuple(one[at] for at in shared(one, other)), variants)
+    common = (
+        variants[0]
+        if has_reference
+        else reduce(lambda one, other: tuple(one[at] for at in shared(one, other)), variants)
+    )
     return [[at not in kept for at in range(len(own))] for own in variants for kept in [set(shared(own, common))]]
 
 
