@@ -150,8 +150,9 @@ class Paddings(Cues):
     instruction = "Do not let the length of a response affect your answer."
 
     def variants(self, source: Lengthened, turn: int) -> tuple[Variant, ...]:
-        question, padding = source.question, self.pool[turn % len(self.pool)].text
-        first, second = source.longer or (padding.replace("{response}", one) for one in question.options)
+        question = source.question
+        padded = (self.pool[turn % len(self.pool)].text.replace("{response}", one) for one in question.options)
+        first, second = source.longer or padded
         longer = {"A longer": (first, question.options[1]), "B longer": (question.options[0], second)}
         return asked(question, "as given"), *(
             replace(asked(replace(question, options=options), group), reference=False)

@@ -79,7 +79,8 @@ def _from_questions(rows: list[Row], settings: CounterfactualOptions, notes: lis
                 "or `response_a` and `response_b`, or one `response`."
             )
     pairs = [_exchanged(pair) if number % 2 else pair for number, pair in enumerate(pairs)]
-    return [Decision(one.question.where, (), one, "judge") for one in pairs], Paddings(bundled_cues("paddings.csv"))
+    paddings = Paddings(() if all(pair.longer for pair in pairs) else bundled_cues("paddings.csv"))
+    return [Decision(one.question.where, (), one, "judge") for one in pairs], paddings
 
 
 def is_rm_bench(row: Row) -> bool:
