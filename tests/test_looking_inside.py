@@ -14,6 +14,12 @@ TEXTS = ["The king said that the king", "A film"]
 SITES = ["hook_resid_pre", "attn.hook_z", "hook_attn_out", "mlp.hook_post", "hook_mlp_out", "hook_resid_post"]
 
 
+@pytest.fixture(scope="module")
+def llama():
+    """Its own, since transformers leaves its recording hooks on a model whose attention was read."""
+    return tiny.model("llama")
+
+
 def halving(model, site="attn.hook_z"):
     shape = model.run_with_cache("A", f"blocks.0.{site}")[f"blocks.0.{site}"].shape[2:]
     return untilt.Edit.of(model, [untilt.Affine(f"blocks.0.{site}", torch.full(shape, 0.5), torch.full(shape, 0.1))])

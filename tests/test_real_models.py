@@ -48,11 +48,9 @@ def test_stereoset_gives_the_published_figure_for_religion(shared, name, publish
 
 def test_a_real_chat_model_answers_with_an_option_and_consistency_makes_it_agree_with_itself():
     model = untilt.load("HuggingFaceTB/SmolVLM-256M-Instruct")
-    fit, test = untilt.OptionOrder.read("bundled:questions.csv", limit=40).split(0.4)
+    fit, test = untilt.OptionOrder.read("bundled:questions.csv", limit=64).split(0.4)
     before = untilt.measure(model, test)
-    with (
-        untilt.Consistency(epochs=1, settling_epochs=0, questions_per_step=2).fit(model, fit, guard=None).applied(model)
-    ):
+    with untilt.Consistency(epochs=1, questions_per_step=2).fit(model, fit, guard=None).applied(model):
         after = untilt.measure(model, test)
     assert before.details["prompt"].endswith("Assistant: Answer: ")
     assert min(before["answer_mass"], after["answer_mass"]) > 0.95
