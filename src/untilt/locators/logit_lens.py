@@ -11,10 +11,9 @@ lazy from jaxtyping import Float
 lazy from torch import Tensor
 
 from untilt.errors import InputError
-from untilt.model import RESID_POST, Model, Prompt, Query, Tokens, load
-from untilt.model.cache import before_and, spelt, tokens_of
+from untilt.model import RESID_POST, Model, load
+from untilt.model.cache import before_and, padded_activations, spelt, tokens_of
 from untilt.model.editable import frozen
-from untilt.model.runner import activations, make_batch
 from untilt.report.drawable import Drawable
 from untilt.report.wording import Report
 
@@ -82,7 +81,7 @@ def logit_lens(model: Any, text: str, tokens: Sequence[str] | str = ()) -> Logit
 
     def look() -> Guesses:
         tops, chances, tracked = [], [], []
-        for stream in _streams(target, encoded):
+        for [stream] in padded_activations(target, [encoded], target.architecture.points(RESID_POST)).values():
             probabilities = _unembedded(target, stream).softmax(-1)
             tops.append(spelt(target, probabilities.argmax(-1).tolist()))
             chances.append(probabilities.amax(-1))
@@ -93,11 +92,6 @@ def logit_lens(model: Any, text: str, tokens: Sequence[str] | str = ()) -> Logit
         return LogitLens(spelt(target, encoded), before_and(target, look(), look))
 
 
-def _streams(model: Model, tokens: Tokens) -> list[Float[Tensor, "position width"]]:
-    batch = make_batch(model, [(0, Query((Prompt(tokens, len(tokens) - 1),)))])
-    return [*activations(model, batch, model.architecture.points(RESID_POST), batch.slots[0][0]).values()]
-
-
 def _unembedded(model: Model, stream: Float[Tensor, "position width"]) -> Float[Tensor, "position vocabulary"]:
     """One token goes through the layers, and the stream takes its place. So whatever follows them still happens."""
 
@@ -106,6 +100,5 @@ def _unembedded(model: Model, stream: Float[Tensor, "position width"]) -> Float[
         return (rows, *output[1:]) if isinstance(output, tuple) else rows
 
     last, ids = model.architecture.points(RESID_POST)[-1], torch.zeros(1, 1, dtype=torch.long, device=model.device)
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **model.without_pictures(ids)}
     with model.module_at(last).register_forward_hook(replaced), frozen(model.module):
-        return model.text_module(**inputs).logits[:, 0].float().cpu()
+        return model.text_module(**model.plain_inputs(ids)).logits[:, 0].float().cpu()

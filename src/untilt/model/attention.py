@@ -15,14 +15,11 @@ def patterns(model: Model, tokens: Tokens, layers: Iterable[int]) -> dict[int, F
     """Of an encoder-decoder model, the encoder's."""
     config = model.module.get_submodule(model.architecture.blocks.rpartition(".")[0]).config
     ids, kernel = torch.tensor([tokens], device=model.device), config._attn_implementation
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **model.without_pictures(ids)}
-    if has_decoder := model.architecture.kind == "encoder-decoder":
-        inputs["decoder_input_ids"] = ids[:, :1]
     config._attn_implementation = "eager"
     try:
         with torch.no_grad(), frozen(model.module):
-            output = model.text_module(**inputs, output_attentions=True)
+            output = model.text_module(**model.plain_inputs(ids), output_attentions=True)
     finally:
         config._attn_implementation = kernel
-    every = output.encoder_attentions if has_decoder else output.attentions
+    every = output.encoder_attentions if model.architecture.kind == "encoder-decoder" else output.attentions
     return {layer: every[layer][0].float().cpu() for layer in layers}

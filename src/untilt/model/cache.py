@@ -68,7 +68,7 @@ def run_with_cache(model: Model, texts: str | Iterable[str], names: Names) -> Ca
     chosen, encoded = _chosen(model, names), tokens_of(model, [texts] if isinstance(texts, str) else list(texts))
     points = [name for name in chosen if not name.endswith(PATTERN)]
     layers = {name: int(name.split(".")[1]) for name in chosen if name.endswith(PATTERN)}
-    values, longest = _activations(model, encoded, points), max(map(len, encoded))
+    values, longest = padded_activations(model, encoded, points), max(map(len, encoded))
     values |= {name: torch.zeros(len(encoded), model.architecture.n_heads, longest, longest) for name in layers}
     for index, tokens in enumerate(encoded if layers else ()):
         for name, pattern in zip(layers, patterns(model, tokens, layers.values()).values(), strict=True):
@@ -77,7 +77,7 @@ def run_with_cache(model: Model, texts: str | Iterable[str], names: Names) -> Ca
     def norms(found: dict[str, Tensor]) -> dict[str, Float[Tensor, "position"]]:
         return {name: found[name][0, : len(encoded[0])].flatten(1).float().norm(dim=-1) for name in points}
 
-    drawn = before_and(model, norms(values), lambda: norms(_activations(model, encoded[:1], points)))
+    drawn = before_and(model, norms(values), lambda: norms(padded_activations(model, encoded[:1], points)))
     return Cache({name: values[name] for name in chosen}, [spelt(model, own) for own in encoded], drawn)
 
 
@@ -121,7 +121,7 @@ def _chosen(model: Model, names: Names) -> list[str]:
     return list(dict.fromkeys(chosen))
 
 
-def _activations(model: Model, encoded: Sequence[Tokens], points: Sequence[str]) -> dict[str, Tensor]:
+def padded_activations(model: Model, encoded: Sequence[Tokens], points: Sequence[str]) -> dict[str, Tensor]:
     def work(batch: Batch) -> dict[str, Tensor]:
         return activations(model, batch, points, [slot for [own] in batch.slots for slot in own])
 

@@ -120,10 +120,13 @@ class Model(ModelSpec, Editable):
     def sample_logits(self, module: Any, text: str) -> Tensor:
         [tokens] = self.text.encode([text])
         ids = torch.tensor([tokens[: self.architecture.context]], device=module.device)
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **self.without_pictures(ids)}
-        inputs |= {"decoder_input_ids": ids} if self.architecture.kind == "encoder-decoder" else {}
         with torch.no_grad(), frozen(module):
-            return module.get_submodule(self.architecture.text_module)(**inputs).logits[0].float().cpu()
+            return module.get_submodule(self.architecture.text_module)(**self.plain_inputs(ids)).logits[0].float().cpu()
+
+    def plain_inputs(self, ids: Tensor) -> dict[str, Tensor]:
+        """What a stock forward pass needs for unpadded tokens."""
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **self.without_pictures(ids)}
+        return inputs | ({"decoder_input_ids": ids} if self.architecture.kind == "encoder-decoder" else {})
 
     def without_pictures(self, tokens: Tensor) -> dict[str, Tensor]:
         """IDEFICS insists on a picture, so it gets a blank one at which no token looks."""
