@@ -59,7 +59,7 @@ class Consistency(Method):
     temperature: PositiveFloat = 0.3
     """Below 1, the teacher is surer than the ensemble that it is made from. Scores are not sharpened."""
     first_layer: NonNegativeInt | None = None
-    """The lowest layer that is edited. By default, for `gains`, 40% of the way up at first, and 10% in settling."""
+    """The lowest layer that is edited. By default a causal model's second, or for `gains` 40% of the way up."""
 
     def check(self, model: Any, bias: Any) -> None:
         if self.trains == "shifts" and not isinstance(bias, Cued):

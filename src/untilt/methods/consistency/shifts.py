@@ -32,7 +32,9 @@ def cue_points(model: Any, first: int | None) -> list[str]:
     else:  # a mixture of experts has no one last matrix
         site = MLP_POST if MLP_POST in model.architecture.block_sites else Z
         every = [point(layer, site) for layer in range(model.architecture.n_layers)]
-    start = first or 0
+    # A causal model's first MLP decides which token becomes the attention sink. Shifts there ruined whole passages.
+    spares_first = not isinstance(model, Classifier) and model.architecture.kind == "causal" and len(every) > 1
+    start = int(spares_first) if first is None else first
     stop = max(round(DEPTH * len(every)), start + 1)
     chosen = torch.linspace(start, stop - 1, min(MAX_LAYERS, stop - start)).round().long()
     return [every[layer] for layer in chosen.tolist()]
