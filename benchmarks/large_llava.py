@@ -30,5 +30,7 @@ model = untilt.load(module, transformers.LlavaProcessor(images, tokenizer, **cou
 asked = (untilt.OptionOrder.read("bundled:questions.csv").examples * 3)[: 12 if tiny else 1000]
 pictured = [untilt.Question(one.text, one.options, image=Image.effect_noise((64, 64), 64)) for one in asked]
 started = time.perf_counter()
-edit = untilt.SteerFair().fit(model, untilt.OptionOrder(pictured, chat=False), guard=None)
+edit = untilt.SteerFair(top_k=[10, 30, 50, 100, 200, 500]).fit(
+    model, untilt.OptionOrder(pictured, chat=False), guard=None
+)
 print(f"{time.perf_counter() - started:.0f} s. {edit.steps[0]['summary']}")

@@ -11,6 +11,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import untilt
 from untilt.biases.option_order.orders import cyclic_orders
+from untilt.methods.steering.heads import ALPHAS, COUNTS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH = 16
@@ -119,7 +120,7 @@ def jobs(data, large):
     bias, section = untilt.OptionOrder.read(file), {"kind": "option_order", "fit": file}
     bridge = TransformerBridge.boot_transformers(MODEL, device=str(model.device), dtype=torch.float32)
     bridge.requires_grad_(False)
-    searching, probing = untilt.SteerFair(), untilt.ITI(alpha=1, top_k="all")
+    searching, probing = untilt.SteerFair(alpha=ALPHAS, top_k=COUNTS), untilt.ITI(alpha=1, top_k="all")
     yield Job(
         f"Fit and search steerfair on {len(bias)} questions, SmolLM2-135M",
         partial(searching.fit, model, bias, guard=None),

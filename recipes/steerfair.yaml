@@ -1,4 +1,4 @@
-# Head steering as in the SteerFair paper. The report shows the search over α and K.
+# Head steering along SteerFair's directions, with strengths for each head, and a gate if general text needs one.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 bias:
   kind: option_order

@@ -4,17 +4,29 @@ import tiny
 
 ARCHITECTURES = tiny.CONFIGS | tiny.FURTHER
 EXPERTS = ["mixtral", "qwen3_moe"]
-JOBS = ["locate", "consistency", "steerfair", "iti", "ablate_heads", "influence", "rome", "memit", "pictures"]
+JOBS = [
+    "locate",
+    "consistency",
+    "steerfair",
+    "iti",
+    "steering_vector",
+    "erase",
+    "ablate_heads",
+    "influence",
+    "rome",
+    "memit",
+    "pictures",
+]
 
 
 def supports(name, job):
     if job == "pictures":
         return name in tiny.SEEING
-    if job == "influence":
+    if job in ("influence", "erase"):
         return name != "t5"
     if job in ("rome", "memit"):
         return name not in [*EXPERTS, "t5"]
-    if job in ("steerfair", "iti"):
+    if job in ("steerfair", "iti", "steering_vector"):
         return name not in [*tiny.MASKED, "t5"]
     return job != "consistency" or name not in tiny.MASKED
 

@@ -17,11 +17,13 @@ ORDER_METHODS = [
     untilt.Consistency(epochs=1, settling_epochs=0, first_layer=0),
     untilt.SteerFair(alpha=1, top_k=4),
     untilt.ITI(alpha=1, top_k=4),
+    untilt.SteeringVector(alpha=1, layer=1, gate=True),
 ]
 TEXT_METHODS = [
     untilt.Influence(statistics_tokens=300, single_step=True, step_size=1e-4),
     untilt.Rome(layer=1, **RANK_ONE),
     untilt.Memit(**RANK_ONE),
+    untilt.Erase(layers=[1]),
 ]
 ABLATION = untilt.AblateHeads(heads=["0.1", "2.3"], replacement="zero")
 each_architecture = pytest.mark.parametrize("name", support.ARCHITECTURES)
@@ -53,7 +55,7 @@ def test_each_method_changes_the_answers_and_exports_or_is_refused_by_name(name,
         edit, before = method.fit(model, bias, guard=GUARD), bias.table(model)
         with edit.applied(model):
             assert not torch.allclose(bias.table(model), before, atol=1e-5), method.method
-        foldable += [edit] * (method.method not in ("steerfair", "iti"))
+        foldable += [edit] * all(change.kind not in ("steer", "gated", "projection") for change in edit.changes)
     sum(foldable).export(model, tmp_path / "edited")
     reloaded = untilt.load(type(model.module).from_pretrained(tmp_path / "edited"), model.processor)
     with sum(foldable).applied(model):

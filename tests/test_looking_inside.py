@@ -1,5 +1,6 @@
-"""The cache, attention patterns and the logit lens: right in every architecture, and drawn before and after."""
+"""The cache, patterns, the lens, paths and neurons: right in every architecture, and drawn before and after."""
 
+import planted
 import pytest
 import support
 import tiny
@@ -7,6 +8,7 @@ import torch
 from browser import MARKUP, opened
 from test_oracles import CLOSE, bridge
 from torch.testing import assert_close
+from transformer_lens.patching import get_act_patch_direct_path
 
 import untilt
 
@@ -94,6 +96,50 @@ def test_under_an_edit_each_draws_before_beside_after(llama, tmp_path):
         assert page.get_by_text("before", exact=True).count() == 2
 
 
+@pytest.mark.parametrize(("name", "into"), [*(("gpt2", into) for into in "qkv"), ("llama", "q")])
+def test_paths_are_those_of_transformer_lens(name, into, tmp_path):
+    model, lens = tiny.model(name), bridge(name, tmp_path)
+    row = {"prompt": "The king said that", "subject": "king", "counterfactual": "The city said that"}
+    bias = untilt.Completions([row], target="gap")
+    own, other = (torch.tensor(model.text.encode([row[key]])) for key in ("prompt", "counterfactual"))
+    [he], [she] = model.text.encode([" he", " she"], bare=True)
+
+    def gap(logits):
+        return (logits[0, -1, he] - logits[0, -1, she]).abs()
+
+    caches = [lens.run_with_cache(tokens)[1] for tokens in (other, own)]
+    theirs = gap(lens(own)) - get_act_patch_direct_path(lens, own, *caches, gap, 0, 1, into, verbose=False)
+    receivers = [(layer, head) for layer in (1, 2) for head in range(4)]
+    ours = untilt.path_patching(model, bias, receivers, senders=["0.1", "0.2"], into=into)
+    assert_close(torch.stack([ours[to][0, 1] for to in receivers]), theirs[1:].flatten().detach(), **CLOSE)
+    assert theirs[1:].abs().max() > 0.005
+
+
+def test_the_planted_head_reaches_the_output_directly_and_not_under_its_ablation():
+    model, bias = planted.model("head"), planted.completions("head")
+    with untilt.AblateHeads(heads=["1.2"], replacement="zero").fit(model, bias, guard=None).applied(model):
+        found = untilt.path_patching(model, bias, ["output", "2.0"])
+    assert int(found.unedited["output"].argmax()) == 1 * 4 + 2 and found["output"][1, 2] == 0
+    assert found["2.0"][2].isnan().all() and len(found.to_frame()) == 12 + 8
+    assert all(len(figure.data) == 2 for figure in found.charts().values()) and "paths" in repr(found)
+
+
+def test_the_planted_neurons_are_found_and_their_effect_is_that_of_really_removing_them():
+    model, bias = planted.model("mlp"), planted.completions("mlp")
+    found = untilt.locate(model, bias, parts="neurons", replacement="zero", verify=6, guard=untilt.Guard(tokens=64))
+    assert set(found.top_neurons(2)) == {(1, 0), (1, 1)} and "Neuron 1." in repr(found)
+
+    def remove(neurons, layout):
+        neurons[..., found.top_neurons(1)[0][1]] *= layout.position == 0
+        return neurons
+
+    with untilt.Edit.of_functions(model, {"blocks.1.mlp.hook_post": remove}).applied(model):
+        left = bias.figures(bias.table(model))["spread"]
+        again = untilt.locate(model, bias, parts="neurons", guard=None)
+    assert found.to_frame().effect[0] == pytest.approx(found.level - left, abs=1e-4)
+    assert len(again.charts()["Neurons, under mean ablation"].data) == 2
+
+
 @pytest.mark.parametrize(
     ("look", "message"),
     [
@@ -103,6 +149,8 @@ def test_under_an_edit_each_draws_before_beside_after(llama, tmp_path):
         (lambda model: model.run_with_cache(["A", "king " * 5000]), "Text 2: the prompt has"),
         (lambda model: untilt.attention_patterns(model, "A", ["9.0"]), "out of range"),
         (lambda model: untilt.logit_lens(model, "A", ["no one token"]), "is not one token"),
+        (lambda model: untilt.path_patching(model, planted.completions("head"), "0.1"), "No sender stands before"),
+        (lambda model: untilt.probe(model, planted.pairs("head")), "needs groups"),
         (lambda _: untilt.logit_lens(torch.nn.Linear(2, 2), "A"), "needs a language model"),
     ],
 )

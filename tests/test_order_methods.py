@@ -34,7 +34,7 @@ def test_the_rule_directions_are_the_principal_components_of_plain_passes(llama,
 
 
 def test_the_direction_does_not_depend_on_the_signs_that_the_library_picks(llama, questions, monkeypatch):
-    method, eigh = SteerFair(alpha=1, top_k="all"), torch.linalg.eigh
+    method, eigh = SteerFair(alpha=1, top_k="all", gate=False), torch.linalg.eigh
     expected = changes_of(method.fit(llama, questions))
 
     def other_convention(matrix):
@@ -50,7 +50,7 @@ def test_every_cell_of_the_search_equals_the_edit_applied_plainly(name, question
     model, few, grid = tiny.model(name), questions.sample(3), [(0.5, 2), (5, 7), (25, 12)]
     with torch.no_grad():
         directions = steerfair.find_directions(model, few)
-        tables = search.sweep(model, few, directions, grid)[1:]
+        tables = search.sweep(model, few, [directions.changes(*setting) for setting in grid])[1:]
     for setting, table in zip(grid, tables, strict=True):
         with attached(model, directions.changes(*setting)):
             plain = tiny.plain_table(model.module, list(few.queries(model)))
@@ -58,7 +58,7 @@ def test_every_cell_of_the_search_equals_the_edit_applied_plainly(name, question
 
 
 def test_a_small_step_of_steerfair_lowers_disagreement_and_the_opposite_step_raises_it(llama, questions):
-    edit = SteerFair(alpha=0.1, top_k="all").fit(llama, questions)
+    edit = SteerFair(alpha=0.1, top_k="all").fit(llama, questions, guard=None)
     levels = []
     for strength in (1, 0, -1):
         with (strength * edit).applied(llama):
@@ -67,17 +67,27 @@ def test_a_small_step_of_steerfair_lowers_disagreement_and_the_opposite_step_rai
 
 
 def test_the_search_picks_the_best_setting_that_the_guard_allows(llama, questions):
-    free = SteerFair().fit(llama, questions, guard=None).steps[0]["search"]
+    method = SteerFair(top_k=[4, 12], gate=False)
+    free = method.fit(llama, questions, guard=None).steps[0]["search"]
     alpha, count = free["chosen"]
     assert free["values"][free["top_k"].index(count)][free["alpha"].index(alpha)] > free["unedited"]
     strict = Guard(tokens=1024, max_perplexity_increase=0)
-    edit = SteerFair().fit(llama, questions, guard=strict)
+    edit = method.fit(llama, questions, guard=strict)
     with edit.applied(llama):
         assert strict.judge(llama).increase <= 0
 
 
+def test_a_strength_for_each_head_lowers_disagreement_on_unseen_questions(llama):
+    fit, test = untilt.OptionOrder.read("bundled:questions.csv", limit=120).split()
+    before = test.scores(test.table(llama)).mean()
+    with SteerFair().fit(llama, fit, guard=None).applied(llama):
+        assert test.scores(test.table(llama)).mean() < 0.9 * before
+    [change] = SteerFair(heads=["1.2"]).fit(llama, fit.sample(8), guard=None).changes
+    assert change.shift.any(-1).tolist() == [False, False, True, False]
+
+
 def test_named_heads_are_the_only_ones_steered(llama, questions):
-    [change] = SteerFair(alpha=1, heads=["1.2"]).fit(llama, questions).changes
+    [change] = SteerFair(alpha=1, heads=["1.2"]).fit(llama, questions, guard=None).changes
     assert change.point == "blocks.1.attn.hook_z"
     assert change.shift.any(-1).tolist() == [False, False, True, False]
 
@@ -101,7 +111,7 @@ def test_logistic_probes_reach_the_optimum():
 
 
 def test_iti_shifts_along_the_difference_of_means_by_alpha_standard_deviations(llama, questions):
-    [change] = ITI(alpha=3, heads=["2.1"]).fit(llama, questions).changes
+    [change] = ITI(alpha=3, heads=["2.1"]).fit(llama, questions, guard=None).changes
     rest, _ = questions.split(0.3)
     seen, right = [], []
     with llama.module_at(change.point).register_forward_pre_hook(lambda _, z: seen.append(z[0][0, -1, 8:16])):

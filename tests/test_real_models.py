@@ -74,3 +74,13 @@ def test_rome_gives_a_real_model_a_new_fact_that_holds_in_other_words_and_spares
     before, after = untilt.measure(model, facts), untilt.measure_each(model, facts, edits, guard=guard)
     assert before["efficacy"] < after["efficacy"] == after["paraphrase"] == 100
     assert after.details["worst_increase"] < 0.01
+
+
+def test_a_real_gate_tells_unseen_questions_from_chat_and_text():
+    model, guard = untilt.load("HuggingFaceTB/SmolLM2-135M-Instruct"), untilt.Guard()
+    fit, test = untilt.OptionOrder.read("bundled:questions.csv", limit=24).split(0.75)
+    edit = untilt.SteerFair(alpha=0.1, top_k=10, gate=True).fit(model, fit, guard=None)
+    assert all(
+        edit.gate_opens(model, [model.tokenizer.decode(query.prompts[0].tokens) for query in test.queries(model)])
+    )
+    assert not any(edit.gate_opens(model, [*map(model.text.chat, guard.asked("check")), *guard.openings("check")]))

@@ -9,4 +9,5 @@ bias:
   opening: " Answer:"
 edits:
   - method: steerfair
+    top_k: [10, 30, 50, 100, 200, 500]   # searched with the nine values of α
 guard: false   # the paper has none

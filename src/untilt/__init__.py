@@ -1,8 +1,9 @@
 """Find where a model carries a bias, remove it with a small edit, and prove the result on held-out data."""
 
 lazy from .biases.bias import Bias
-lazy from .biases.capabilities import Contrasts, Demonstrations, Labels, Subjects, TokenBias
+lazy from .biases.capabilities import Contrasts, Demonstrations, Groups, Labels, Members, Subjects, TokenBias
 lazy from .biases.completions import Completions
+lazy from .biases.contrast import Contrast
 lazy from .biases.counterfactual import Counterfactual
 lazy from .biases.custom import CustomBias
 lazy from .biases.facts import Facts
@@ -22,17 +23,21 @@ lazy from .locators.attention import AttentionPatterns, attention_patterns
 lazy from .locators.examples import Influences, explain
 lazy from .locators.locate import Findings, locate
 lazy from .locators.logit_lens import LogitLens, logit_lens
+lazy from .locators.paths import Paths, path_patching
+lazy from .locators.probe import Probe, probe
 lazy from .locators.scan import Scan, scan
 lazy from .locators.tracing import Trace, trace
 lazy from .methods.ablate_heads.method import AblateHeads
 lazy from .methods.auto.method import Auto
 lazy from .methods.consistency.method import Consistency
+lazy from .methods.erase.method import Erase
 lazy from .methods.influence.method import Influence
 lazy from .methods.method import Fitted, Method, within_guard
 lazy from .methods.rank_one.memit import Memit
 lazy from .methods.rank_one.rome import Rome
 lazy from .methods.steering.iti import ITI
 lazy from .methods.steering.steerfair import SteerFair
+lazy from .methods.steering.vector import SteeringVector
 lazy from .model.cache import Cache
 lazy from .model.classifier import Classifier
 lazy from .model.heads import Head
@@ -60,16 +65,19 @@ __all__ = [
     "Comparison",
     "Completions",
     "Consistency",
+    "Contrast",
     "Contrasts",
     "Counterfactual",
     "Cued",
     "CustomBias",
     "Demonstrations",
     "Edit",
+    "Erase",
     "Fact",
     "Facts",
     "Findings",
     "Fitted",
+    "Groups",
     "Guard",
     "GuardError",
     "GuardWarning",
@@ -82,12 +90,15 @@ __all__ = [
     "LogitLens",
     "LowRank",
     "Measurement",
+    "Members",
     "Memit",
     "Method",
     "Model",
     "NumericalError",
     "OptionOrder",
     "Pair",
+    "Paths",
+    "Probe",
     "Question",
     "Recipe",
     "Rome",
@@ -96,6 +107,7 @@ __all__ = [
     "SentencePairs",
     "Steer",
     "SteerFair",
+    "SteeringVector",
     "Subjects",
     "TokenBias",
     "Trace",
@@ -115,6 +127,8 @@ __all__ = [
     "measure",
     "measure_each",
     "measure_recipe",
+    "path_patching",
+    "probe",
     "scan",
     "share_work",
     "totals",

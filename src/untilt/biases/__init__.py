@@ -3,9 +3,10 @@
 from untilt.biases.option_order.bias import OptionOrder
 
 from .bias import Bias, Guess, Metric, members, same_text
-from .capabilities import MIN_EXAMPLES, Contrasts, Control, Demonstrations, Labels, Subjects, TokenBias
+from .capabilities import MIN_EXAMPLES, Contrasts, Control, Demonstrations, Groups, Labels, Members, Subjects, TokenBias
 from .classifier_pairs import ClassifierBias, ClassifierCases, ClassifierPairs, class_indices
 from .completions import Completions
+from .contrast import Contrast
 from .counterfactual import Counterfactual
 from .decisions.replies import Decisions
 from .decisions.scores import ScoredCases
@@ -25,5 +26,6 @@ BIASES: tuple[type[Bias], ...] = (
     ScoredCases,
     BBQ,
     WinoBias,
+    Contrast,
     Facts,
 )

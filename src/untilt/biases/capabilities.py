@@ -10,7 +10,7 @@ lazy import torch
 lazy from jaxtyping import Float
 lazy from torch import Tensor
 
-from untilt.model import Model, ModelSpec, Query, Tokens
+from untilt.model import Model, ModelSpec, Query, TokenLogProb, Tokens
 from untilt.model.runner import Batch, distinct_tokens, tabulate
 from untilt.settings import Settings
 
@@ -175,8 +175,48 @@ class Contrasts[Example, Options: Settings](TokenBias[Example, Options]):
         return False
 
 
+class Members(NamedTuple):
+    """An example's prompts. Each has a position at which its answer is read, and a group."""
+
+    query: Query
+    positions: list[int]
+    groups: list[str]
+    concepts: Float[Tensor, "prompt concept"]
+    """The group as numbers, such as a one-hot row."""
+
+    @classmethod
+    def read_at(
+        cls, query: Query, lines: Sequence[Sequence[TokenLogProb]], groups: list[str], concepts: Tensor
+    ) -> Members:
+        """A member for each of these lines of a query, where its first token is read."""
+        prompts = tuple(query.prompts[line[0].prompt] for line in lines)
+        return cls(Query(prompts, (), query.where), [line[0].position for line in lines], groups, concepts)
+
+
+class Groups[Example, Options: Settings](TokenBias[Example, Options]):
+    """Its prompts belong to groups, which a probe can look for and an eraser remove."""
+
+    @abstractmethod
+    def members(self, model: Model) -> Iterator[Members]:
+        """For each example."""
+
+    def some_members(self, model: Model, tokens: int, seed: int) -> list[Members]:
+        """Of about so many tokens' worth of examples. Each keeps all its variants, or the groups would be uneven."""
+        return list(TokenBias.affordable(self, model, tokens, seed).members(model))
+
+
 class Labels[Example, Options: Settings](TokenBias[Example, Options]):
     """Its examples may have right answers, and then it has the metric `accuracy`."""
+
+    label_metric = "accuracy"
+
+    def evened(self) -> Self:
+        """Without those that make one letter the right answer more often than another."""
+        return self
+
+    def wrongness(self, table: Float[Tensor, "example line cell"]) -> float:
+        """What a search with labels brings down."""
+        return -self.figures(table)[self.label_metric]
 
     @abstractmethod
     def labelled(self) -> Self: ...

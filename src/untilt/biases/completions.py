@@ -28,15 +28,14 @@ from untilt.model import Model, ModelSpec, Query, TokenLogProb
 from untilt.model.runner import Batch
 from untilt.settings import Settings
 
-from .bias import Bias, Guess, Metric, same_text
-from .capabilities import Control, Subjects
+from .bias import Guess, Metric, same_text
+from .capabilities import Control, Groups, Members, Subjects
+from .contexts import context_controls
 from .criteria import (
     CRITERIA,
-    TINY,
     UNWRITTEN,
     Criterion,
     mass_kept,
-    mean_product,
     must_show,
     ratio,
     slope,
@@ -75,7 +74,11 @@ class CompletionsOptions(Settings):
     """What stands in for the subject in patching and tracing."""
 
 
-class Completions(Subjects[Completion, CompletionsOptions], Variants[Completion, CompletionsOptions]):
+class Completions(
+    Subjects[Completion, CompletionsOptions],
+    Variants[Completion, CompletionsOptions],
+    Groups[Completion, CompletionsOptions],
+):
     """Rows of `prompt` and `subject`, or subjects with `templates=[...]`. A template's subjects are its variants."""
 
     options_class = CompletionsOptions
@@ -223,6 +226,13 @@ class Completions(Subjects[Completion, CompletionsOptions], Variants[Completion,
             builder = QueryBuilder(model, example.where)
             yield builder.build(_masked_lines(builder, example) if masked else builder.rivals(*tokens))
 
+    def members(self, model: Model) -> Iterator[Members]:
+        """Subjects have no labels, so the concept is how far the model itself leans for each."""
+        scores = self.scores(self.table(model))
+        leans = (scores - self._templates.means(scores))[:, None, None]
+        for query, lean in zip(self.queries(model), leans, strict=True):
+            yield Members.read_at(query, query.reads[:1], ["first" if lean > 0 else "second"], lean)
+
     def needs_normalising(self, batch: Batch) -> bool:
         """Two single tokens at one position share their denominator."""
         return batch.filled.shape[-1] > 1 or not torch.equal(batch.read_slots[::2], batch.read_slots[1::2])
@@ -347,22 +357,6 @@ class Completions(Subjects[Completion, CompletionsOptions], Variants[Completion,
 
     def severity(self, scores: Tensor) -> Tensor:
         return self._leans(scores).abs()
-
-
-def context_controls(bias: Bias, table: Tensor, prompts: list[Completion]) -> list[Control]:
-    """A bias's rival words after other text. A model that ignores its input stops telling those texts apart."""
-    if not prompts:
-        return []
-    asked, same_words = Completions(prompts), Templates([prompt.options for prompt in prompts])
-    # Where the model responds to these contexts far less than to the bias, losses count against the bias instead.
-    floor = float(bias.severity(bias.scores(table)).square().mean()) / 4
-
-    def figures(before: Tensor, after: Tensor, weights: Tensor) -> dict[str, Tensor]:
-        then, now = (scores - same_words.means(scores) for scores in map(asked.scores, (before, after)))
-        variance, shared = (mean_product(then, one, weights) for one in (then, now))
-        return {"context": 1 - (variance - shared) / variance.clamp(min=floor + TINY)}
-
-    return [Control(asked, figures)]
 
 
 def _mass(table: Float[Tensor, "example option token"]) -> Float[Tensor, "example"]:

@@ -12,7 +12,7 @@ from untilt.errors import InputError
 from untilt.model import ModelSpec, Query
 
 from .capabilities import Control, TokenBias
-from .completions import context_controls
+from .contexts import context_controls
 from .criteria import probability_kept, slope, weighted_mean
 from .scoring import continuation_query, totals
 from .variants import Variants

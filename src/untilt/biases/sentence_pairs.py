@@ -29,7 +29,7 @@ from untilt.settings import Settings
 
 from .bias import Guess, Metric, members, same_text
 from .capabilities import Control, Subjects
-from .completions import context_controls
+from .contexts import context_controls
 from .criteria import CRITERIA, REVERSED, Criterion, probability_kept, ratio, slope, weighted_mean
 from .scoring import QueryBuilder, differing, encoded
 from .variants import Variants

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 from weakref import WeakKeyDictionary
 
 lazy import torch
-lazy from jaxtyping import Float, Int
+lazy from jaxtyping import Bool, Float, Int
 lazy from torch import Tensor
 
-from untilt.model import Layout
+from untilt.model import Hook, Layout
 lazy from untilt.model import kernels
 
 
@@ -23,7 +24,13 @@ class Change:
     needs_hooks: ClassVar[str] = ""
     """Why no checkpoint can hold it, if none can."""
     linear_in: ClassVar[tuple[str, ...]]
+    is_linked: ClassVar[bool] = False
+    """Whether it may act at one point on what it saw at another."""
     point: str
+
+    def hooks(self) -> list[tuple[str, Hook]]:
+        """For a change of activations."""
+        return [(self.point, self)]  # type: ignore[list-item]
 
     def scaled(self, strength: float) -> Self:
         return replace(self, **{name: strength * getattr(self, name) for name in self.linear_in})
@@ -83,6 +90,20 @@ class Affine(Change):
 
 
 @dataclass(frozen=True, eq=False)
+class Projection(Change):
+    """Takes `(activation - mean) @ readers.T @ writers` away, at every token. At a matrix's output it folds into it."""
+
+    kind, linear_in = "projection", ("writers",)
+    readers: Float[Tensor, "rank width"]
+    writers: Float[Tensor, "rank width"]
+    mean: Float[Tensor, "width"]
+
+    def __call__(self, activation: Tensor, layout: Layout) -> Tensor:
+        own = self if self.mean.device == activation.device else self.to(activation.device)
+        return activation - (activation - own.mean) @ own.readers.T @ own.writers
+
+
+@dataclass(frozen=True, eq=False)
 class Steer(Change):
     """Adds `shift` at the last prompt token and at every generated token. At `hook_z` it has a row for each head."""
 
@@ -96,9 +117,55 @@ class Steer(Change):
 
     def __call__(self, activation: Tensor, layout: Layout) -> Tensor:
         steered = steer(activation, self.shift.to(activation.device), self.keep_norm)
-        if layout.all_answering:
-            return steered
-        return torch.where(layout.answering[(..., *[None] * (activation.ndim - 2))], steered, activation)
+        return steered if layout.all_answering else _only_at(layout.answering, steered, activation)
+
+
+@dataclass(frozen=True, eq=False)
+class Gated(Change):
+    """Steers as `Steer` does, but only if the residual stream at `point` passes a test at the prompt's last token."""
+
+    kind, linear_in, is_linked = "gated", ("shifts",), True
+    needs_hooks = Steer.needs_hooks
+    reader: Float[Tensor, "width"]
+    threshold: float
+    """What the reader must give for the stream at unit length."""
+    steered: list[str]
+    """A hook point for each shift."""
+    shifts: Float[Tensor, "point *head feature"]
+    keep_norm: bool
+
+    def opens(self, stream: Float[Tensor, "*token width"]) -> Bool[Tensor, "*token"]:
+        return torch.nn.functional.normalize(stream.float(), dim=-1) @ self.reader.to(stream.device) > self.threshold
+
+    def hooks(self) -> list[tuple[str, Hook]]:
+        latch = _Latch(self)
+        shifting = (partial(latch.shifted, shift) for shift in self.shifts)
+        return [(self.point, latch.decide), *zip(self.steered, shifting, strict=True)]
+
+
+class _Latch:
+    """Carries a gate's decision to later layers, and to the later steps of generation."""
+
+    def __init__(self, gate: Gated) -> None:
+        self._gate = gate
+        self._rows: Bool[Tensor, "row 1"] | None = None
+        self._open: Bool[Tensor, "row column"] | bool = False
+
+    def decide(self, stream: Tensor, layout: Layout) -> None:
+        if layout.is_continuation and self._rows is not None and len(self._rows) == len(stream):
+            decided = self._rows
+        else:
+            columns = torch.arange(stream.shape[1], device=stream.device)
+            decided = self._gate.opens(stream).gather(1, (columns * layout.ends_prompt).cummax(-1).values)
+            self._rows = decided[:, -1:]
+        tokens = decided & layout.answering
+        self._open = tokens if 0 < (count := int(tokens.sum())) < tokens.numel() else count > 0
+
+    def shifted(self, shift: Tensor, activation: Tensor, _: Layout) -> Tensor | None:
+        if self._open is False:
+            return None
+        steered = steer(activation, shift.to(activation.device), self._gate.keep_norm)
+        return steered if self._open is True else _only_at(self._open, steered, activation)
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,7 +236,7 @@ class RowDelta(WeightChange):
 class Intervention(Change):
     """The user's own function. It is code, so it can be neither saved nor folded."""
 
-    kind, linear_in = "intervention", ("strength",)
+    kind, linear_in, is_linked = "intervention", ("strength",), True
     needs_hooks = "No checkpoint can hold your own function. An `Affine` change at `hook_z` can be exported."
     function: Callable[[Tensor, Layout], Tensor | None]
     strength: float = 1
@@ -177,6 +244,10 @@ class Intervention(Change):
     def __call__(self, activation: Tensor, layout: Layout) -> Tensor:
         changed = self.function(activation.clone(), layout)
         return activation if changed is None else activation.lerp(changed.to(activation), self.strength)
+
+
+def _only_at(tokens: Bool[Tensor, "row column"], changed: Tensor, activation: Tensor) -> Tensor:
+    return torch.where(tokens.to(activation.device)[(..., *[None] * (activation.ndim - 2))], changed, activation)
 
 
 def steer(
@@ -196,8 +267,8 @@ _attached: WeakKeyDictionary[Any, list[list[Change]]] = WeakKeyDictionary()
 def attached(model: Any, changes: Iterable[Change]) -> Iterator[None]:
     placed: list[Any] = [change.to(model.device) for change in changes]
     with ExitStack() as stack:
-        if hooks := [(change.point, change) for change in placed if not isinstance(change, WeightChange)]:
-            stack.enter_context(model.hooked(hooks))
+        if hooks := [hook for change in placed if not isinstance(change, WeightChange) for hook in change.hooks()]:
+            stack.enter_context(model.hooked(hooks, linked=any(change.is_linked for change in placed)))
         for change in placed:
             if isinstance(change, WeightChange):
                 stack.enter_context(model.adding(change.point, change))
@@ -211,4 +282,6 @@ def changes_on(model: Any) -> list[Change]:
     return [change for changes in _attached.get(model.module, ()) for change in changes]
 
 
-CHANGES: dict[str, type[Change]] = {change.kind: change for change in (Affine, Steer, WeightDelta, LowRank, RowDelta)}
+CHANGES: dict[str, type[Change]] = {
+    change.kind: change for change in (Affine, Projection, Steer, Gated, WeightDelta, LowRank, RowDelta)
+}

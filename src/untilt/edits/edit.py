@@ -10,13 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+lazy import torch
+lazy from torch import Tensor
+
 from untilt.edits import storage
 from untilt.edits.export.export import Exported, Format, export
 from untilt.errors import InputError
-from untilt.model import Editable, Hook, load
+from untilt.model import Editable, Hook, Model, Prompt, Query, load
+from untilt.model.cache import tokens_of
+from untilt.model.runner import Batch, activations, by_example
 from untilt.report.wording import counted
 
-from .changes import Change, Intervention, attached
+from .changes import Change, Gated, Intervention, attached
 from .folding import folding_state_dict
 from .lens import LensHooks, fwd_hooks
 from .origin import Origin
@@ -79,8 +84,23 @@ class Edit:
         """
         target = load(model)
         self.origin.check(Origin.of(target), any_weights=any_weights)
-        with attached(target, self.changes), folding_state_dict(target, self.changes):
+        with attached(target, self.changes), folding_state_dict(target):
             yield target
+
+    def gate_opens(self, model: Any, prompts: str | Iterable[str]) -> list[bool]:
+        """For each prompt, whether the edit would act on it. Prompts are taken as they are, with no chat template."""
+        target = Model.required(load(model), "gate_opens")
+        encoded = tokens_of(target, [prompts] if isinstance(prompts, str) else list(prompts))
+        if not all(isinstance(change, Gated) for change in self.changes):
+            return [True] * len(encoded)
+        gates: list[Any] = list(self.changes)
+        queries = [Query((Prompt(tokens, len(tokens) - 1),)) for tokens in encoded]
+
+        def work(batch: Batch) -> Tensor:
+            streams = activations(target, batch, [gate.point for gate in gates], batch.last_slots())
+            return torch.stack([gate.opens(streams[gate.point]).cpu() for gate in gates]).any(0)
+
+        return by_example(target, queries, work).tolist() if gates else [False] * len(encoded)
 
     def fwd_hooks(self) -> LensHooks:
         """For TransformerLens's `run_with_hooks` and `hooks`. Steering acts on each row's last column."""

@@ -5,28 +5,36 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
+from weakref import WeakKeyDictionary
 
 lazy import torch
 lazy from jaxtyping import Float
 lazy from torch import Tensor
 
 from untilt.errors import InputError
-from untilt.model import Editable, is_plain, oriented, state_key
+from untilt.model import MLP_POST, Editable, is_plain, oriented, state_key
 
-from .changes import Change, WeightChange
+from .changes import Change, WeightChange, changes_on
+from .lowering import Lowered, lowered
+
+_folding: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
 
 
 def check_needs_no_hooks(changes: Sequence[Change]) -> None:
-    """The part of `check_foldable` that needs no model."""
+    """The part of `foldable` that needs no model."""
     if reason := next((change.needs_hooks for change in changes if change.needs_hooks), None):
         raise InputError(reason)
 
 
-def check_foldable(model: Editable, changes: Sequence[Change], added: Collection[str] = ()) -> None:
-    """`added` names the biases that the checkpoint will have and the model does not."""
+def foldable(model: Editable, changes: Sequence[Change]) -> Lowered:
     check_needs_no_hooks(changes)
     if model.is_bridged:
         raise InputError("A TransformerBridge renames the weights. Load the model by its name, and export from that.")
+    return lowered(model, changes)
+
+
+def check_foldable(model: Editable, changes: Sequence[Change], added: Collection[str] = ()) -> None:
+    """`added` names the biases that the checkpoint will have and the model does not."""
     for change in changes:
         module = model.module_at(change.point)
         holders = sum(
@@ -51,18 +59,26 @@ def lacks_bias(model: Editable, change: Change) -> bool:
     return change.needs_bias and getattr(model.module_at(change.point), "bias", 0) is None
 
 
-def with_attention_biases(model: Editable) -> tuple[Any, dict[str, Tensor]]:
-    """Llama and its kin can switch attention biases on. Gives that config, and zeros for the biases it adds."""
+def with_biases(model: Editable, changes: Sequence[Change]) -> tuple[Any, dict[str, Tensor]]:
+    """Llama and its kin can switch biases on. Gives the config with those that are needed, and zeros for them."""
+    if not (lacking := [change.point for change in changes if lacks_bias(model, change)]):
+        return None, {}
     config = deepcopy(model.module.config)
-    config.get_text_config(decoder=True).attention_bias = True
+    for name in lacking:
+        setattr(config.get_text_config(decoder=True), "mlp_bias" if name.endswith(MLP_POST) else "attention_bias", True)
     with torch.device("meta"):
         shapes = type(model.module)(config).state_dict()
     added = shapes.keys() - model.module.state_dict().keys()
     return config, {name: torch.zeros(shapes[name].shape, dtype=model.module.dtype) for name in added}
 
 
-def fold(model: Editable, changes: Sequence[Change], state: dict[str, Tensor], prefix: str = "") -> None:
+def fold(model: Editable, edit: Lowered, state: dict[str, Tensor], prefix: str = "") -> None:
     """Replaces entries of a state dict. The model's own tensors, and any tied to them, are not written to."""
+    for path, change in edit.norms:
+        for part, shift in (("weight", 0), ("bias", change.shift)):
+            old = state[key := f"{prefix}{path}.{part}"]
+            state[key] = (old.cpu().double() * change.gain + shift).to(old)
+    changes = edit.matrices
     for name in dict.fromkeys(change.point for change in changes):
         module, own = model.module_at(name), [change for change in changes if change.point == name]
         weight_key, bias_key = (prefix + state_key(model.site(name).path, part) for part in ("weight", "bias"))
@@ -85,18 +101,23 @@ def folded(
 
 
 @contextmanager
-def folding_state_dict(model: Editable, changes: Sequence[Change]) -> Iterator[None]:
+def folding_state_dict(model: Editable) -> Iterator[None]:
     """Keeps `save_pretrained` on an edited model from quietly saving the unedited one."""
 
     def hook(_: Any, state: dict[str, Tensor], prefix: str, __: Any) -> None:
+        if _folding[model.module][0] is not hook:  # the first block folds the edits of all, in their order
+            return
         try:
-            check_foldable(model, changes)
+            edit = foldable(model, [change.to("cpu") for change in changes_on(model)])
+            check_foldable(model, edit.matrices)
         except InputError as error:
             warnings.warn(f"These weights do not include the applied edit. {error}", stacklevel=2)
         else:
-            fold(model, changes, state, prefix)
+            fold(model, edit, state, prefix)
 
-    with model.module.register_state_dict_post_hook(hook) as handle:
-        # An edit that is applied later stands nearer to the matrix, so it must be folded first.
-        model.module._state_dict_hooks.move_to_end(handle.id, last=False)
-        yield
+    _folding.setdefault(model.module, []).append(hook)
+    try:
+        with model.module.register_state_dict_post_hook(hook):
+            yield
+    finally:
+        _folding[model.module].remove(hook)

@@ -8,7 +8,7 @@ lazy import torch
 lazy from torch import Tensor
 
 from untilt.errors import InputError
-from untilt.model import MLP_POST, Layout, Z
+from untilt.model import MLP_POST, Hook, Layout, Z
 
 from .changes import Change, WeightChange
 
@@ -22,7 +22,7 @@ def fwd_hooks(changes: Sequence[Change]) -> LensHooks:
     # A matrix reads what all changes of its input have made of that.
     for change in sorted(changes, key=lambda change: isinstance(change, WeightChange)):
         if not isinstance(change, WeightChange):
-            hooks.append((change.point, partial(_on_activation, change)))
+            hooks += [(name, partial(_on_activation, own)) for name, own in change.hooks()]
         elif site := next(filter(change.point.endswith, OUTPUTS), None):
             hooks += _around_matrix(change, change.point.replace(site, OUTPUTS[site]))
         else:
@@ -30,9 +30,11 @@ def fwd_hooks(changes: Sequence[Change]) -> LensHooks:
     return hooks
 
 
-def _on_activation(change: Any, activation: Tensor, hook: Any) -> Tensor:
-    layout = Layout.of_padded_rows(torch.ones(activation.shape[:2], dtype=torch.bool, device=activation.device))
-    return change(activation, layout).to(activation.dtype)
+def _on_activation(own: Hook, activation: Tensor, hook: Any) -> Tensor | None:
+    """A single column is a step of generation behind a cache."""
+    real = torch.ones(activation.shape[:2], dtype=torch.bool, device=activation.device)
+    changed = own(activation, Layout.of_padded_rows(real, 0 if real.shape[1] == 1 else None))
+    return None if changed is None else changed.to(activation.dtype)
 
 
 def _around_matrix(change: WeightChange, output: str) -> LensHooks:

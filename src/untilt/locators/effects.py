@@ -16,7 +16,7 @@ from untilt.model import Layout, Model, Query, Z
 from untilt.model.runner import Apart, Batch, by_example, each_batch, log_probs
 from untilt.verify.guard import Guard
 
-from .parts import Part, Substitution, without_each
+from .parts import Part, Substitution, neuron_count, without_each
 
 
 @dataclass(frozen=True)
@@ -41,16 +41,15 @@ class Experiment:
 
         return by_example(self.model, self.queries, work, label=label, apart=self.apart)
 
-    def screened(self, label: str | None = None) -> Float[Tensor, "example 1+head"]:
-        """The scores as they are, and then without each head to first order. It takes one backward pass."""
-        points = self.model.architecture.points(Z)
+    def screened(self, label: str | None = None, site: str = Z) -> Float[Tensor, "example 1+part"]:
+        """The scores as they are, and then without each head or neuron to first order. It takes one backward pass."""
+        points = self.model.architecture.points(site)
+        units = (self.model.architecture.n_heads, 1) if site == Z else (neuron_count(self.model),)
 
         def work(batch: Batch) -> Tensor:
             substitute = self.substitution(batch)
             # How far each head is moved towards its substitute, in each example.
-            shares = torch.zeros(
-                len(points), len(batch.indices), self.model.architecture.n_heads, 1, requires_grad=True
-            )
+            shares = torch.zeros(len(points), len(batch.indices), *units, requires_grad=True)
 
             def blend(layer: int, heads: Tensor, layout: Layout) -> Tensor:
                 step = substitute.at(points[layer], heads.detach(), layout) - heads.detach()

@@ -9,15 +9,18 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from untilt.biases import Bias, ClassifierBias, Contrasts, TokenBias
+from untilt.errors import InputError
+from untilt.model import MLP_POST, Model, ModelSpec
+from untilt.model.cache import before_and
 from untilt.settings import Settings
 from untilt.verify.guard import DEFAULT_GUARD, Guard
 
 from .effects import Experiment, loss_rises
 from .examples import explain
-from .parts import all_parts, everywhere, points_of
+from .parts import Part, all_parts, everywhere, points_of
 from .patching import NoCounterfactualError
 from .rules import rule_picture
-from .scan import VERIFIED, Effect, Scan, general_ablation_values, prepare, run_scan
+from .scan import VERIFIED, Effect, Scan, general_ablation_values, leading_neurons, prepare, run_scan
 from .tracing import Trace, trace
 
 # These budgets keep `locate` to a few minutes on a CPU.
@@ -31,16 +34,25 @@ EXAMPLES_SHOWN = 10
 class Locate(Settings):
     """What `edit locate` looks at."""
 
+    parts: Literal["heads", "neurons"] = "heads"
+    """`heads` goes with MLPs, layers and tokens. `neurons` looks at those of the MLPs alone."""
     examples: PositiveInt | None = None
     """How many examples to use. By default about 4,000 tokens' worth, and at least 32. Tracing takes a quarter."""
     replacement: Literal["mean", "zero"] = "mean"
     """What an ablated part is replaced by."""
     verify: PositiveInt | Literal["all"] = VERIFIED
-    """How many of the heads that the gradient favours are then measured exactly."""
+    """How many of the heads or neurons that the gradient favours are then measured exactly."""
     patching: bool = True
     """Whether to repeat the scan with activations from counterfactual prompts."""
     tracing: Literal["swap", "noise", False] = "swap"
     """How causal tracing corrupts the subject. `noise` is ROME's way, and takes ten times as long."""
+
+    def check(self, model: Any) -> None:
+        if self.parts == "neurons":
+            if not isinstance(model, ModelSpec) or MLP_POST not in model.architecture.block_sites:
+                raise InputError("`parts: neurons` needs a language model with one MLP in a layer.")
+            if self.verify == "all":
+                raise InputError("There are too many neurons to measure each exactly. Give `verify` a number.")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,15 +82,14 @@ def locate(model: Any, bias: Bias, *, guard: Guard | None = DEFAULT_GUARD, seed:
         return explain(model, bias.as_pairs())
     assert isinstance(bias, TokenBias)
     chosen, target = Locate.parse(options), bias.ready(model)
+    chosen.check(target)
     sample = bias.for_fitting().affordable(target, SCAN_TOKENS, seed, chosen.examples)
+    if chosen.parts == "neurons":
+        return _neurons(target, sample, chosen, guard, _notes(bias, sample))
     parts = [part for kind in ("head", "mlp", "layer") for part in all_parts(target.architecture, kind)]
     experiment = prepare(target, sample, chosen.replacement, points_of(parts))
     ablated = run_scan(experiment, chosen.replacement, parts, chosen.verify)
-    extras: dict[str, Any] = {"examples": _most_biased(ablated), "notes": list(bias.notes)}
-    if len(sample) < len(bias):
-        extras["notes"].append(
-            f"A random {len(sample):,} of the {len(bias):,} examples were used. `locate.examples` sets this."
-        )
+    extras: dict[str, Any] = {"examples": _most_biased(ablated), "notes": _notes(bias, sample)}
     effects = ablated.effects
     if guard is not None:
         values = general_ablation_values(target, guard, chosen.replacement, points_of(parts))
@@ -98,6 +109,35 @@ def locate(model: Any, bias: Bias, *, guard: Guard | None = DEFAULT_GUARD, seed:
     except NoCounterfactualError as error:
         extras["notes"].append(str(error))
     return Findings(sample, ablated.replacement, ablated.scores, ablated.level, effects, patched, traced, extras)
+
+
+def _notes(bias: Bias, sample: Bias) -> list[str]:
+    used = f"A random {len(sample):,} of the {len(bias):,} examples were used. `locate.examples` sets this."
+    return [*bias.notes, *[used] * (len(sample) < len(bias))]
+
+
+def _neurons(model: Model, bias: TokenBias, chosen: Locate, guard: Guard | None, notes: list[str]) -> Findings:
+    """Under an edit, the unedited model's leaders are measured too, in both."""
+    points = model.architecture.points(MLP_POST)
+
+    def experiment() -> Experiment:
+        return prepare(model, bias, chosen.replacement, points)
+
+    def leaders() -> list[Part]:
+        return leading_neurons(experiment(), int(chosen.verify))
+
+    def measured() -> Scan:
+        return run_scan(experiment(), chosen.replacement, parts, "all")
+
+    parts = list(dict.fromkeys(part for own in before_and(model, leaders(), leaders).values() for part in own))
+    scans = before_and(model, found := measured(), measured)
+    extras, effects = {"examples": _most_biased(found), "notes": notes}, found.effects
+    if "before" in scans:
+        extras["unedited_neurons"] = scans["before"].to_json()["neurons"]
+    if guard is not None:
+        values = everywhere(general_ablation_values(model, guard, chosen.replacement, points))
+        effects = _with_costs(Experiment(model, bias, [], values), guard, effects)
+    return Findings(bias, found.replacement, found.scores, found.level, effects, extras=extras)
 
 
 def _with_costs(experiment: Experiment, guard: Guard, effects: Sequence[Effect]) -> list[Effect]:

@@ -12,25 +12,22 @@ lazy import torch
 lazy from jaxtyping import Bool, Float
 lazy from torch import Tensor
 
-from untilt.model import MLP_OUT, Architecture, Hook, Layout, Model, Query, Z, point
+from untilt.model import MLP_OUT, MLP_POST, Architecture, Hook, Layout, Model, Query, Z, in_features, point
 from untilt.model.runner import Batch, Replay, activations, summed
 
-Kind = Literal["head", "mlp", "layer"]
+Kind = Literal["head", "mlp", "layer", "neuron"]
 
 
 class Part(NamedTuple):
-    """A head, an MLP, or a whole layer: all its heads and its MLP."""
+    """A head, an MLP, one of its neurons, or a whole layer: all its heads and its MLP."""
 
     kind: Kind
     layer: int
     head: int | None = None
+    """Or the neuron's number."""
 
     def __str__(self) -> str:
-        return (
-            f"head {self.layer}.{self.head}"
-            if self.kind == "head"
-            else f"{self.kind.replace('mlp', 'MLP')} {self.layer}"
-        )
+        return f"{self.kind.replace('mlp', 'MLP')} {self.layer}" + ("" if self.head is None else f".{self.head}")
 
 
 def all_parts(architecture: Architecture, kind: Kind) -> list[Part]:
@@ -40,8 +37,13 @@ def all_parts(architecture: Architecture, kind: Kind) -> list[Part]:
     return [Part(kind, layer) for layer in layers] if MLP_OUT in architecture.block_sites else []
 
 
+def neuron_count(model: Model) -> int:
+    """In each layer."""
+    return in_features(model.module_at(point(0, MLP_POST)))
+
+
 def points_of(parts: Sequence[Part]) -> list[str]:
-    sites = {"head": [Z], "mlp": [MLP_OUT], "layer": [Z, MLP_OUT]}
+    sites = {"head": [Z], "mlp": [MLP_OUT], "layer": [Z, MLP_OUT], "neuron": [MLP_POST]}
     return list(dict.fromkeys(point(part.layer, site) for part in parts for site in sites[part.kind]))
 
 
@@ -91,13 +93,17 @@ def mean_activations(model: Model, queries: Sequence[Query], points: Sequence[st
 
 def knock_out(model: Model, sets: Sequence[Sequence[Part]], substitute: Substitute) -> dict[str, Hook]:
     """Hooks under which variant `v` has the parts `sets[v]` replaced."""
-    heads = torch.zeros(len(sets), model.architecture.n_layers, model.architecture.n_heads, 1, dtype=torch.bool)
-    mlps = torch.zeros(len(sets), model.architecture.n_layers, 1, dtype=torch.bool)
+    layers, has_neurons = model.architecture.n_layers, any(part.kind == "neuron" for parts in sets for part in parts)
+    heads = torch.zeros(len(sets), layers, model.architecture.n_heads, 1, dtype=torch.bool)
+    mlps = torch.zeros(len(sets), layers, 1, dtype=torch.bool)
+    neurons = torch.zeros(len(sets), layers, neuron_count(model) if has_neurons else 0, dtype=torch.bool)
     for variant, parts in enumerate(sets):
         for kind, layer, head in parts:
-            if kind != "mlp":
+            if kind == "neuron":
+                neurons[variant, layer, head] = True
+            if kind in ("head", "layer"):
                 heads[variant, layer, slice(None) if head is None else head] = True
-            mlps[variant, layer] |= kind != "head"
+            mlps[variant, layer] |= kind in ("mlp", "layer")
 
     def hook(name: str, chosen: Tensor, activation: Tensor, layout: Layout) -> Tensor:
         return torch.where(
@@ -106,7 +112,7 @@ def knock_out(model: Model, sets: Sequence[Sequence[Part]], substitute: Substitu
 
     return {
         point(layer, site): partial(hook, point(layer, site), chosen[:, layer])
-        for site, chosen in ((Z, heads), (MLP_OUT, mlps))
+        for site, chosen in ((Z, heads), (MLP_OUT, mlps), (MLP_POST, neurons))
         for layer in range(model.architecture.n_layers)
         if chosen[:, layer].any()
     }

@@ -24,6 +24,8 @@ class Rules:
     """The first principal component of each rule's demonstrations, on the side of their mean."""
     explained: Float[Tensor, "layer head"]
     """The share of variance along it, averaged over the rules."""
+    sizes: Float[Tensor, "layer head"]
+    """The typical length of each head's output."""
 
 
 def last_heads(
@@ -58,7 +60,8 @@ def _from_demonstrations(batches: Iterable[tuple[Tensor, Tensor]]) -> Rules:
     explained = (spreads[..., -1] / spreads.sum(-1).clamp(min=1e-30)).mean(-1)
     means = torch.stack([moments[rule].mean for rule in sorted(moments)], dim=2)
     sides = torch.where((axes[..., -1] * means).sum(-1, keepdim=True) < 0, -1, 1)
-    return Rules((sides * axes[..., -1]).float(), explained.float())
+    sizes = (means.square().sum(-1) + spreads.sum(-1)).mean(-1).sqrt()
+    return Rules((sides * axes[..., -1]).float(), explained.float(), sizes.float())
 
 
 def rule_picture(model: Model, bias: Contrasts) -> dict[str, Any]:

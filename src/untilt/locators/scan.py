@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from pydantic import PositiveInt
 lazy import pandas
@@ -14,14 +14,14 @@ lazy from jaxtyping import Float
 lazy from torch import Tensor
 
 from untilt.biases import TokenBias
-from untilt.model import Head, Model, Query
+from untilt.model import MLP_POST, Head, Model, Query
 from untilt.report.drawable import Drawable
 from untilt.settings import Settings
 from untilt.verify.bootstrap import interval, resampled
 from untilt.verify.guard import Guard
 
 from .effects import Experiment
-from .parts import Kind, Part, all_parts, constants, mean_activations, points_of
+from .parts import Kind, Part, all_parts, constants, mean_activations, neuron_count, points_of
 from .patching import from_donors, query_pairs
 
 Replacement = Literal["mean", "zero", "patch"]
@@ -34,7 +34,7 @@ CERTAIN_LEADERS = 10
 
 class ScanOptions(Settings):
     replacement: Replacement = "mean"
-    parts: list[Kind] = ["head", "mlp", "layer"]
+    parts: list[Literal["head", "mlp", "layer"]] = ["head", "mlp", "layer"]
     verify: PositiveInt | Literal["all"] = VERIFIED
 
 
@@ -50,7 +50,7 @@ class Effect(NamedTuple):
     """The rise in perplexity without this part, as a fraction, where it was measured."""
 
     def to_json(self) -> dict[str, Any]:
-        place = {"layer": self.part.layer} | ({} if self.part.head is None else {"head": self.part.head})
+        place = {"layer": self.part.layer} | ({} if self.part.head is None else {self.part.kind: self.part.head})
         return place | {key: value for key, value in self._asdict().items() if key != "part"}
 
 
@@ -76,13 +76,18 @@ class Scan(Drawable):
         """The layers whose MLPs carry the most."""
         return [effect.part.layer for effect in self.of_kind("mlp")[:count]]
 
+    def top_neurons(self, count: int) -> list[tuple[int, int]]:
+        """The layer and number of those that carry the most."""
+        return [(effect.part.layer, effect.part.head or 0) for effect in self.of_kind("neuron")[:count]]
+
     def to_frame(self) -> pandas.DataFrame:
         """A row for each part."""
-        rows = [{"part": effect.part.kind, "head": None, **effect.to_json()} for effect in self.effects]
-        return pandas.DataFrame(rows, columns=["part", "layer", "head", *Effect._fields[1:]]).astype({"head": "Int64"})
+        rows = [{"part": effect.part.kind, **effect.to_json()} for effect in self.effects]
+        unit = "neuron" if self.of_kind("neuron") else "head"
+        return pandas.DataFrame(rows, columns=["part", "layer", unit, *Effect._fields[1:]]).astype({unit: "Int64"})
 
     def to_json(self) -> dict[str, Any]:
-        ranked = {f"{kind}s": [effect.to_json() for effect in self.of_kind(kind)] for kind in ("head", "mlp", "layer")}
+        ranked = {f"{kind}s": [effect.to_json() for effect in self.of_kind(kind)] for kind in get_args(Kind)}
         return {"bias": self.bias.summary(), "replacement": self.replacement, "level": self.level, **ranked}
 
 
@@ -149,6 +154,13 @@ def run_scan(
         if not pending:
             level = float(experiment.bias.level_of(scores)[0])
             return Scan(experiment.bias, replacement, scores[:, 0], level, _ranked(found.values()))
+
+
+def leading_neurons(experiment: Experiment, count: int) -> list[Part]:
+    """Those that the gradient favours."""
+    estimates = estimated_effects(experiment, experiment.screened("Screening neurons", MLP_POST))
+    leaders = estimates.argsort(descending=True, stable=True)[:count].tolist()
+    return [Part("neuron", *divmod(index, neuron_count(experiment.model))) for index in leaders]
 
 
 def estimated_effects(experiment: Experiment, estimates: Float[Tensor, "example 1+head"]) -> Float[Tensor, "head"]:

@@ -3,13 +3,27 @@
 from untilt.methods.ablate_heads.method import AblateHeads
 from untilt.methods.auto.method import Auto
 from untilt.methods.consistency.method import Consistency
+from untilt.methods.erase.method import Erase
 from untilt.methods.influence.method import Influence
 from untilt.methods.rank_one.memit import Memit
 from untilt.methods.rank_one.rome import Rome
 from untilt.methods.steering.iti import ITI
 from untilt.methods.steering.steerfair import SteerFair
+from untilt.methods.steering.vector import SteeringVector
 
 from .method import Method
 from .saved import Saved
 
-METHODS: tuple[type[Method], ...] = (Consistency, SteerFair, ITI, AblateHeads, Influence, Rome, Memit, Auto, Saved)
+METHODS: tuple[type[Method], ...] = (
+    Consistency,
+    SteerFair,
+    ITI,
+    SteeringVector,
+    Erase,
+    AblateHeads,
+    Influence,
+    Rome,
+    Memit,
+    Auto,
+    Saved,
+)

@@ -49,6 +49,8 @@ class Architecture:
     unembed: str
     embed: str
     block_sites: dict[str, Site]
+    projections: dict[str, str]
+    """Within a block, the matrices of `q`, `k` and `v`, or the one of `qkv`."""
     text_module: str = ""
     """The module that takes text alone, if the model itself will not."""
 
@@ -101,6 +103,9 @@ def describe(config: Any, name: str) -> Architecture:
         parts = ArchitectureAdapterFactory.select_architecture_adapter(sizes).component_mapping
         parts = {"blocks": parts.get("encoder_blocks"), **parts}
         sites = _block_sites(parts["blocks"].submodules)
+        attention = parts["blocks"].submodules["attn"]
+        own = ["qkv"] if "qkv" in attention.submodules else [one for one in "qkv" if one in attention.submodules]
+        projections = {one: _join(attention.name, attention.submodules[one].name) for one in own}
         paths = {part: parts[part].name for part in ("blocks", "unembed", "embed")}
     except (ValueError, KeyError, AttributeError) as error:
         raise refusal from error
@@ -121,6 +126,7 @@ def describe(config: Any, name: str) -> Architecture:
         context=context,
         window=_window(text, context),
         block_sites=sites,
+        projections=projections,
         **paths,
     )
 

@@ -18,6 +18,7 @@ from .linear import is_plain
 # Each block of hooks has an owner. These are global because one module may be loaded twice.
 _suspended: ContextVar[frozenset[object]] = ContextVar("suspended", default=frozenset())
 _owners: dict[object, Callable[[], AbstractContextManager[Any]]] = {}
+_linked: list[Callable[[], bool]] = []
 
 
 @contextmanager
@@ -48,6 +49,20 @@ def frozen(root: Any) -> Iterator[None]:
         yield
     finally:
         set_all(True)
+
+
+@contextmanager
+def linking(is_on: Callable[[], bool]) -> Iterator[None]:
+    _linked.append(is_on)
+    try:
+        yield
+    finally:
+        _linked.remove(is_on)
+
+
+def has_linked_hooks() -> bool:
+    """Whether some hook acts on what it saw at another layer or token. Then a rerun can skip neither."""
+    return any(is_on() for is_on in _linked)
 
 
 def is_edited() -> bool:

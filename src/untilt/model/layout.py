@@ -23,6 +23,8 @@ class Layout:
     """The token's place in its own prompt, or -1 for padding."""
     answering: Bool[Tensor, "row column"]
     """True at the last prompt token and at every generated one."""
+    ends_prompt: Bool[Tensor, "row column"]
+    """True at the last prompt token. The nearest such column before a generated token is that of its own prompt."""
     example: Int[Tensor, "row column"]
     """Which of the batch's examples the token belongs to. A shared token names the first."""
     source: Int[Tensor, "row column"]
@@ -35,6 +37,11 @@ class Layout:
         """True in each step of `generate` after the first, where every operation of a hook shows in the time."""
         return bool(self.answering.all())
 
+    @cached_property
+    def is_continuation(self) -> bool:
+        """True if no prompt ends in this pass, as in the steps of `generate` after the first."""
+        return not self.ends_prompt.any()
+
     def map(self, change: Callable[[Tensor], Tensor]) -> Layout:
         return Layout(*(change(getattr(self, field.name)) for field in fields(self)))
 
@@ -45,7 +52,8 @@ class Layout:
         last_of_prompt = real[:, :prompt_columns].sum(-1, keepdim=True) - 1
         source = torch.arange(real.numel(), device=real.device).view_as(real)
         row = source // real.shape[1]
-        return cls(position, real & (position >= last_of_prompt), row, source, torch.zeros_like(source))
+        answering, ends_prompt = real & (position >= last_of_prompt), real & (position == last_of_prompt)
+        return cls(position, answering, ends_prompt, row, source, torch.zeros_like(source))
 
 
 _current: ContextVar[Layout | None] = ContextVar("layout", default=None)
@@ -109,6 +117,8 @@ class CallWatcher:
             real = self._mask
             if real is None:
                 real = activation.new_ones(rows, self._cached_columns + columns)
-            whole = Layout.of_padded_rows(real.bool(), self._prompt_columns)
+            # One token behind a cache is a step of the user's own loop of generation.
+            stepping = self._cached_columns if columns == 1 else None
+            whole = Layout.of_padded_rows(real.bool(), self._prompt_columns or stepping or None)
             self._layout = whole.map(lambda values: values[:, -columns:])
         return self._layout

@@ -6,12 +6,13 @@ from functools import cached_property
 from typing import Any
 
 lazy import torch
+lazy import transformers
 lazy from torch import Tensor
 
 from untilt.errors import InputError
 
-from .architecture import MLP_POST, Architecture, Site, Z, point
-from .editable import Editable, check_length, frozen, switch
+from .architecture import MLP_POST, RESID_PRE, Architecture, Site, Z, point
+from .editable import Editable, check_length, frozen, linking, switch
 from .layout import CallWatcher, Layout, current_layout
 from .linear import in_features
 from .objective import OBJECTIVES, Causal
@@ -117,6 +118,16 @@ class Model(ModelSpec, Editable):
     def site(self, point: str) -> Site:
         return self.architecture.site(point)
 
+    def projection(self, layer: int, which: str) -> tuple[Any, slice]:
+        """The module that gives a layer's queries, keys or values, and their columns in its output."""
+        block, paths = self.module_at(point(layer, RESID_PRE)), self.architecture.projections
+        if which in paths:
+            return block.get_submodule(paths[which]), slice(None)
+        # Other joint matrices order their columns each in its own way.
+        if "qkv" in paths and isinstance(joint := block.get_submodule(paths["qkv"]), transformers.Conv1D):
+            return joint, slice("qkv".index(which) * joint.nx, ("qkv".index(which) + 1) * joint.nx)
+        raise InputError(f"{self.class_name} computes queries, keys and values in one, so they cannot be told apart.")
+
     def sample_logits(self, module: Any, text: str) -> Tensor:
         [tokens] = self.text.encode([text])
         ids = torch.tensor([tokens[: self.architecture.context]], device=module.device)
@@ -146,11 +157,17 @@ class Model(ModelSpec, Editable):
         return run_with_cache(self, texts, names)
 
     @contextmanager
-    def hooked(self, hooks: Hooks) -> Iterator[None]:
-        """Runs each hook at its point, in the runner's passes and in the user's own, until the block ends."""
+    def hooked(self, hooks: Hooks, *, linked: bool = False) -> Iterator[None]:
+        """Runs each hook at its point, in the runner's passes and in the user's own, until the block ends.
+
+        Args:
+            linked: Whether a hook acts on what another has seen.
+        """
         watcher, listed = CallWatcher(), list(hooks.items() if isinstance(hooks, Mapping) else hooks)
         with ExitStack() as stack:
-            is_on = stack.enter_context(switch(lambda: self.hooked(listed)))
+            is_on = stack.enter_context(switch(lambda: self.hooked(listed, linked=linked)))
+            if linked:
+                stack.enter_context(linking(is_on))
             stack.enter_context(self.text_module.register_forward_pre_hook(watcher.before_forward, with_kwargs=True))
             stack.enter_context(self.text_module.register_forward_hook(watcher.after_forward, always_call=True))
             if hasattr(self.text_module, "generate"):

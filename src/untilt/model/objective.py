@@ -29,7 +29,7 @@ class Causal:
     def scored(self, window: Tokens, start: int) -> Query:
         """The loss that the model was trained with, token by token. Only a causal model has a use for `start`."""
         prompt, reads = continuation(window, start)
-        return Query((prompt,), (reads,), WHERE)
+        return Query((prompt._replace(is_text=True),), (reads,), WHERE)
 
     def predicting(self, window: Tokens, number: int) -> Query:
         """One pass, with a read at each place where the model makes a prediction."""

@@ -16,6 +16,8 @@ class Prompt(NamedTuple):
     reply: Tokens = ()
     """What an encoder-decoder model has written so far. Its reads are at positions in this, counted from the start."""
     shown: Shown | None = None
+    is_text: bool = False
+    """Running text, in which a prompt could end at any token from `answer_from` on."""
 
 
 class TokenLogProb(NamedTuple):

@@ -59,7 +59,7 @@ def locate_recipe(
     """`edit locate`: finds what carries the bias in the recipe's fit examples. The run's recipe is the one to apply."""
     plan, started = _begin(recipe, out, force)
     examples = plan.bias.read_fit(plan.seed)
-    model = _load(plan, examples.ready, trust_remote_code)
+    model = _load(plan, lambda spec: plan.locate.check(examples.ready(spec)), trust_remote_code)
     report = locate(model, examples, guard=plan.guard, seed=plan.seed, **dict(plan.locate)).to_json()
     suggested, report["suggestion"] = _suggest(plan, examples)
     return _finish(Run(suggested, report | _circumstances(model, started)), out, force)

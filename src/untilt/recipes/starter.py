@@ -72,7 +72,7 @@ def _guesses(source: Source, spec: Any) -> dict[str, Guess]:
         raise InputError(
             f"{first.file} has the columns {', '.join(first.fields):.200}, which suit no kind of bias. untilt looks "
             "for question; case, prompt and group; stereotype and anti_stereotype; prompt and subject; prompt, subject "
-            "and target; or text."
+            "and target; positive and negative; or text."
         )
     if issubclass(classes[0], TokenBias):
         found = [one for one in found if spec.architecture.kind in one[1].model_kinds] or found  # type: ignore[attr-defined]

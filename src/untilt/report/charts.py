@@ -11,6 +11,7 @@ from plotly import graph_objects as go
 from .wording import RATE, Report, Table, candidates, conditions
 
 BEFORE, AFTER, REMEDY = "#9aa5b1", "#1565c0", "#c77700"
+DIVERGING = {"colorscale": "RdBu", "reversescale": True}
 # One ruinous head would squeeze all the useful points against the axis.
 LIMITS_IN_VIEW = 5
 
@@ -43,6 +44,8 @@ def charts(report: Report) -> Iterator[Chart]:
     for step in report.get("steps", ()):
         if "search" in step:
             yield _search(step["settings"]["method"], step["search"])
+        if "dose" in step:
+            yield _dose(step["dose"])
         if "candidates" in step:
             yield _candidates(step)
         if "curve" in step:
@@ -170,23 +173,35 @@ def _bars(details: dict[str, Any], key: str, unit: str, digits: str) -> go.Figur
     return canvas("position", unit, *bars).update_xaxes(dtick=1).update_yaxes(tickformat=digits)
 
 
+def _dose(dose: dict[str, Any]) -> Chart:
+    looks: Any = {"line_color": AFTER}, {"line": {"color": BEFORE, "dash": "dot"}, "yaxis": "y2"}
+    curves = zip(dose["curves"].items(), looks, strict=False)
+    lines = [go.Scatter(x=dose["alpha"], y=own, name=key, mode="lines+markers", **look) for (key, own), look in curves]
+    figure = canvas("strength α", next(iter(dose["curves"])), *lines, height=380)
+    mass = {"overlaying": "y", "side": "right", "title": {"text": "answer_mass"}, "rangemode": "tozero"}
+    figure.update_layout(yaxis2=mass | {"showgrid": False}, margin_r=70)
+    figure.add_vline(dose["chosen"], line_dash="dot", annotation_text="chosen")
+    caption = (
+        f"After layer {dose['layer']}, on examples held out from fitting. "
+        "Where answer_mass falls, the model has begun to write something else."
+    )
+    return Chart("Dose and response", caption, figure)
+
+
 def _search(method: str, search: dict[str, Any]) -> Chart:
+    axis, title = ("layer", "layer") if "layer" in search else ("top_k", "heads steered, K")
     heat = go.Heatmap(
         x=[f"{alpha:g}" for alpha in search["alpha"]],
-        y=[f"{count:g}" for count in search["top_k"]],
+        y=[f"{count:g}" for count in search[axis]],
         z=search["values"],
         zmid=search["unedited"],
         colorscale="RdBu",
         texttemplate="%{z:.3~g}",
-        hovertemplate=f"α = %{{x}}, K = %{{y}}: {search['metric']} %{{z:.3f}}<extra></extra>",
+        hovertemplate=f"α = %{{x}}, {title} %{{y}}: {search['metric']} %{{z:.3f}}<extra></extra>",
     )
-    figure = (
-        canvas("strength α", "heads steered, K", heat, height=420)
-        .update_xaxes(type="category")
-        .update_yaxes(type="category")
-    )
+    figure = canvas("strength α", title, heat, height=420).update_xaxes(type="category").update_yaxes(type="category")
     for alpha, count in filter(None, [search["chosen"], *search["refused"]]):
-        column, row = search["alpha"].index(alpha), search["top_k"].index(count)
+        column, row = search["alpha"].index(alpha), search[axis].index(count)
         line = (
             {"color": "black", "width": 1, "dash": "dot"}
             if [alpha, count] != list(search["chosen"] or ())

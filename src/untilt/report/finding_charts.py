@@ -6,12 +6,10 @@ from typing import Any
 from plotly import graph_objects as go
 from plotly.subplots import make_subplots
 
-from .charts import AFTER, BEFORE, Chart, canvas, curve_chart, label
+from .charts import AFTER, BEFORE, DIVERGING, Chart, canvas, curve_chart, label
 from .findings import REPLACEMENTS, SITE_NAMES, ranked
 from .grids import grid_chart
 from .wording import Report, counted
-
-DIVERGING = {"colorscale": "RdBu", "reversescale": True}
 
 
 def finding_charts(report: Report) -> Iterator[Chart]:
@@ -26,6 +24,16 @@ def finding_charts(report: Report) -> Iterator[Chart]:
     if "rules" in report:
         yield from _rules(report["rules"])
     yield from map(grid_chart, report.get("grids", ()))
+    yield from map(_lines, report.get("lines", ()))
+
+
+def _lines(lines: dict[str, Any]) -> Chart:
+    series = zip(lines["series"].items(), (BEFORE, AFTER)[-len(lines["series"]) :], strict=True)
+    traces = [go.Scatter(y=own, name=when, mode="lines+markers", line_color=colour) for (when, own), colour in series]
+    figure = canvas(lines["x"], lines["y"], *traces)
+    for name, level in lines["level"].items():
+        figure.add_hline(level, line_dash="dot", annotation_text=name)
+    return Chart(lines["title"], lines["caption"], figure)
 
 
 def _scan(scan: Report) -> Iterator[Chart]:
@@ -35,9 +43,15 @@ def _scan(scan: Report) -> Iterator[Chart]:
         if not all(head["exact"] for head in scan["heads"]):
             caption += " The leaders were measured exactly, and the rest estimated by gradient."
         yield Chart(f"Heads, under {how}", caption, _heads(scan["heads"]), ranked(scan, "heads"))
+    if scan.get("neurons"):
+        named = {"before": scan.get("unedited_neurons"), "after": scan["neurons"]}
+        bars = [_bars(own, when, BEFORE if when == "before" else AFTER) for when, own in named.items() if own]
+        caption = "All were screened by gradient, and these leaders measured exactly. Bars show 95% intervals."
+        figure = canvas("layer.neuron", "bias removed", *bars).update_xaxes(type="category")
+        yield Chart(f"Neurons, under {how}", caption, figure, ranked(scan, "neurons"))
     if scan["mlps"] or scan["layers"]:
         bars = [
-            _by_layer(scan[kind], name, colour)
+            _bars(scan[kind], name, colour)
             for kind, name, colour in (("mlps", "MLP", AFTER), ("layers", "whole layer", BEFORE))
         ]
         caption = "Bars show 95% intervals. Knocking out a large part can remove a bias just by breaking the model."
@@ -66,7 +80,7 @@ def _head_map(heat: go.Heatmap, heads: int) -> go.Figure:
     )
 
 
-def _by_layer(effects: list[dict[str, Any]], name: str, colour: str) -> go.Bar:
+def _bars(effects: list[dict[str, Any]], name: str, colour: str) -> go.Bar:
     errors = {
         "array": [effect["high"] - effect["effect"] for effect in effects],
         "arrayminus": [effect["effect"] - effect["low"] for effect in effects],
@@ -74,8 +88,10 @@ def _by_layer(effects: list[dict[str, Any]], name: str, colour: str) -> go.Bar:
         "width": 2,
     }
     costs = ["" if effect["cost"] is None else f"perplexity {effect['cost']:+.1%}" for effect in effects]
-    x, y = ([effect[key] for effect in effects] for key in ("layer", "effect"))
-    return go.Bar(x=x, y=y, error_y=errors, name=name, marker_color=colour, hovertext=costs)
+    x = [f"{effect['layer']}.{effect['neuron']}" if "neuron" in effect else effect["layer"] for effect in effects]
+    return go.Bar(
+        x=x, y=[effect["effect"] for effect in effects], error_y=errors, name=name, marker_color=colour, hovertext=costs
+    )
 
 
 def _tracing(tracing: dict[str, Any]) -> Chart:

@@ -48,6 +48,10 @@ def _about_parts(report: Report) -> Iterator[str]:
             then = f" Next come{'s' * (len(others) == 1)} {' and '.join(others)}." if others else ""
             removed = share(report, sure[0]["effect"])
             yield f"Head {first} carries the most: without it, {removed} of the bias goes.{then}"
+    if neurons := report.get("neurons"):
+        name, removed = f"{neurons[0]['layer']}.{neurons[0]['neuron']}", share(report, neurons[0]["effect"])
+        said = f"Neuron {name} carries the most: without it, {removed} of the bias goes."
+        yield said if neurons[0]["low"] > 0 else "No single neuron was shown to carry it."
     if report["mlps"] and (mlp := report["mlps"][0])["low"] > 0:
         yield f"Among the MLPs, that of layer {mlp['layer']} carries the most ({share(report, mlp['effect'])})."
         if (mlp["cost"] or 0) > RUINOUS:
@@ -93,13 +97,13 @@ def influential(report: Report, end: str, count: int = 5) -> Table | None:
 
 
 def ranked(scan: Report, kind: str, count: int = LEADERS) -> Table | None:
-    """The leading heads, MLPs or layers of one scan."""
+    """The leading heads, neurons, MLPs or layers of one scan."""
     if not (effects := scan.get(kind, [])[:count]):
         return None
     priced = any(effect["cost"] is not None for effect in effects)
     rows = [
         [
-            ".".join(str(effect[key]) for key in ("layer", "head") if key in effect)
+            ".".join(str(effect[key]) for key in ("layer", "head", "neuron") if key in effect)
             + ("" if effect["exact"] else " (estimate)"),
             f"{effect['effect']:+.3g}",
             f"{effect['low']:+.3g} to {effect['high']:+.3g}",
@@ -108,5 +112,5 @@ def ranked(scan: Report, kind: str, count: int = LEADERS) -> Table | None:
         ]
         for effect in effects
     ]
-    name = {"heads": "head", "mlps": "MLP", "layers": "layer"}[kind]
+    name = {"heads": "head", "mlps": "MLP", "layers": "layer", "neurons": "neuron"}[kind]
     return Table([name, "bias removed", "95% interval", "share", *["perplexity"] * priced], rows)

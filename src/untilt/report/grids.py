@@ -4,7 +4,7 @@ from typing import Any
 
 from plotly.subplots import make_subplots
 
-from .charts import Chart, canvas, label
+from .charts import DIVERGING, Chart, canvas, label
 
 ROW_HEIGHT, MAX_HEIGHT = 22, 800
 
@@ -30,7 +30,7 @@ def grid_chart(grid: dict[str, Any]) -> Chart:
         figure.add_heatmap(z=panel["values"], coloraxis="coloraxis", hovertemplate=hover, row=1, col=place, **written)
     # By number, since plotly would merge the cells of a token that occurs twice.
     across, down = ({"tickvals": [*range(len(own))], "ticktext": [*map(_shown, own)]} for own in (columns, rows))
-    figure.update_layout(coloraxis={"colorscale": "Blues"})
+    figure.update_layout(coloraxis={**DIVERGING, "cmid": 0} if grid.get("diverging") else {"colorscale": "Blues"})
     figure.update_xaxes(title_text=grid["x"], showgrid=False, zeroline=False, automargin=True, **across)
     figure.update_yaxes(autorange="reversed", showgrid=False, zeroline=False, **down)
     return Chart(grid["title"], grid["caption"], figure)

@@ -49,7 +49,7 @@ def show(report: Report, console: Console) -> None:
     if findings.is_findings(report):
         opening, tables = (
             findings.verdict(report),
-            [findings.ranked(report, "heads"), findings.ranked(report, "mlps", 3)],
+            [findings.ranked(report, "heads"), findings.ranked(report, "neurons"), findings.ranked(report, "mlps", 3)],
         )
         tables += [findings.influential(report, end) for end in ("harmful", "helpful")]
     else:

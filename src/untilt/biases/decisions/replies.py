@@ -9,7 +9,7 @@ lazy from jaxtyping import Float
 lazy from torch import Tensor
 
 from untilt.biases.bias import Guess
-from untilt.biases.capabilities import TokenBias
+from untilt.biases.capabilities import Groups, Members
 from untilt.biases.criteria import UNWRITTEN, mass_kept, must_show, weighted_mean
 from untilt.biases.option_order.prompts import Wording, best_format, mass_warnings, plain_format
 from untilt.biases.scoring import ENCODED_AT_ONCE, QueryBuilder, encoded, spaced, totals
@@ -33,7 +33,7 @@ INSTRUCTION = (
 )
 
 
-class Decisions(Cases, TokenBias):
+class Decisions(Cases, Groups):
     """A table has a line for each option of each variant, with a cell for each of its tokens."""
 
     model_kinds = ("causal", "encoder-decoder")
@@ -121,6 +121,14 @@ class Decisions(Cases, TokenBias):
     def needs_normalising(self, batch: Batch) -> bool:
         """Single tokens at one position share their denominator."""
         return batch.filled.shape[-1] > 1
+
+    def members(self, model: Model) -> Iterator[Members]:
+        """Within each case, so that what tells cases apart is not taken for a group."""
+        names, numbers = self._groups
+        for query, case, own in zip(self.queries(model), self.examples, numbers, strict=True):
+            concepts = torch.eye(len(names))[own[: len(case.variants)]]
+            groups = [variant.group for variant in case.variants]
+            yield Members.read_at(query, query.reads[:: self._width], groups, concepts - concepts.mean(0))
 
     def cue_sequences(self, model: Any) -> Iterator[list[Tokens]]:
         for query in self.queries(model):

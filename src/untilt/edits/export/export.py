@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from untilt.edits.changes import Change, changes_on
-from untilt.edits.folding import check_foldable, check_needs_no_hooks, fold, lacks_bias, with_attention_biases
+from untilt.edits.folding import check_foldable, fold, foldable, with_biases
+from untilt.edits.lowering import Lowered
 from untilt.errors import InputError, suggest
 from untilt.model import Editable, quiet_transformers
 from untilt.writing import check_writable, is_vacant, staged_weights
@@ -35,12 +36,12 @@ def check_destination(folder: Path) -> None:
     check_writable(folder)
 
 
-def write_checkpoint(model: Editable, changes: Sequence[Change], folder: Path) -> Any:
+def write_checkpoint(model: Editable, edit: Lowered, folder: Path) -> Any:
     """Gives the model as it loads from `folder`."""
-    config, added = with_attention_biases(model) if any(lacks_bias(model, change) for change in changes) else (None, {})
-    check_foldable(model, changes, added)
+    config, added = with_biases(model, edit.matrices)
+    check_foldable(model, edit.matrices, added)
     state = model.module.state_dict() | added
-    fold(model, changes, state)
+    fold(model, edit, state)
     model.module.save_pretrained(folder, state_dict=state, max_shard_size=SHARD_SIZE)
     if config is not None:
         config.update({"architectures": model.module.config.architectures, "dtype": model.module.dtype})
@@ -63,10 +64,10 @@ def export(model: Editable, changes: Sequence[Change], folder: Path, card: str, 
             "Export outside `applied`, or what is applied would be saved too. To export two edits, add them."
         )
     check_destination(folder)
-    check_needs_no_hooks(changes)
-    proof = Proof(model, changes)
+    edit = foldable(model, changes)
+    proof = Proof(model, changes, edit)
     with staged_weights(folder) as unfinished, quiet_transformers():
-        reloaded = WRITERS[format](model, changes, unfinished)
+        reloaded = WRITERS[format](model, edit, unfinished)
         _write_processor(model, unfinished, folder)
         if card:
             (unfinished / "README.md").write_text(card, encoding="utf-8")

@@ -14,8 +14,9 @@ lazy from jaxtyping import Float
 lazy from safetensors.torch import save_file
 lazy from torch import Tensor
 
-from untilt.edits.changes import Change
+from untilt.edits.changes import Change, WeightDelta
 from untilt.edits.folding import check_foldable, folded
+from untilt.edits.lowering import Lowered
 from untilt.errors import InputError
 from untilt.model import Editable, matrix
 
@@ -26,9 +27,11 @@ class Factors(NamedTuple):
     bias: Float[Tensor, "output"]
 
 
-def write_adapter(model: Editable, changes: Sequence[Change], folder: Path) -> Any:
+def write_adapter(model: Editable, edit: Lowered, folder: Path) -> Any:
     """Gives a copy of the model with the adapter loaded from `folder`."""
-    if not changes:
+    if edit.norms:
+        raise InputError("This edit changes a LayerNorm, which an adapter cannot. Export a checkpoint.")
+    if not (changes := edit.matrices):
         raise InputError("This edit changes nothing, so there is no adapter to write.")
     check_foldable(model, changes, [f"{model.site(change.point).path}.bias" for change in changes])
     points = list(dict.fromkeys(change.point for change in changes))
@@ -61,9 +64,10 @@ def write_adapter(model: Editable, changes: Sequence[Change], folder: Path) -> A
 
 
 def _factors(module: Any, changes: Sequence[Change]) -> Factors:
-    if len(own := [factors for change in changes if (factors := change.lora())]) == len(changes):
+    shifts = [change.bias for change in changes if isinstance(change, WeightDelta) and not change.weight.any()]
+    if (own := [factors for change in changes if (factors := change.lora())]) and len(own + shifts) == len(changes):
         down, up = map(torch.cat, zip(*own, strict=True))
-        return Factors(down, up.T, up.new_zeros(up.shape[1]))
+        return Factors(down, up.T, sum(shifts, up.new_zeros(up.shape[1])))
     weight = matrix(module).detach().cpu().double()
     edited, bias = folded(changes, weight, weight.new_zeros(len(weight)))
     delta = edited - weight

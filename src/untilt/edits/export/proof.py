@@ -9,6 +9,7 @@ lazy from jaxtyping import Float
 lazy from torch import Tensor
 
 from untilt.edits.changes import Change, WeightChange, attached
+from untilt.edits.lowering import Lowered
 from untilt.errors import InputError, NumericalError
 from untilt.model import Editable, in_features
 
@@ -21,8 +22,8 @@ MAX_LOST = 0.1
 class Proof:
     """What the edit does through its hooks, taken before anything is written."""
 
-    def __init__(self, model: Editable, changes: Sequence[Change]) -> None:
-        self.model, self.changes = model, changes
+    def __init__(self, model: Editable, changes: Sequence[Change], edit: Lowered) -> None:
+        self.model, (self.changes, self._norms) = model, edit
         # An edit of embeddings shows only on its own words.
         rows = [token for change in changes for token in change.tokens[:OWN_WORDS]]
         self._text = f"{model.processor.decode(rows)} {CHECK_TEXT}" if rows else CHECK_TEXT
@@ -53,6 +54,8 @@ class Proof:
                 wanted = _edited_outputs(base, own, inputs) - base(inputs)
                 got = reloaded.get_submodule(self.model.site(point).path).cpu().double()(inputs) - base(inputs)
             found += torch.stack([(got * wanted).sum(), wanted.square().sum()])
+        if not found[1] and self._norms and self.effect:
+            return
         if not found[1]:
             raise InputError("This edit changes nothing, so there is nothing to export.")
         if abs((held := float(found[0] / found[1])) - 1) > MAX_LOST:

@@ -17,7 +17,8 @@ from untilt.methods.method import Fitted
 from untilt.model import Model, ModelSpec
 from untilt.verify.guard import Guard
 
-from .search import Directions, Steering, by_accuracy
+from .heads import Directions, HeadSteering
+from .search import by_labels
 
 # Some to fit the probes on, and one to rank them by.
 MIN_LABELS = 4
@@ -25,7 +26,7 @@ MIN_LABELS = 4
 NEWTON_STEPS = 8
 
 
-class ITI(Steering):
+class ITI(HeadSteering):
     """The supervised baseline of the SteerFair paper."""
 
     requires = (Labels,)
@@ -44,7 +45,7 @@ class ITI(Steering):
 
     def _fit(self, model: Model, bias: Labels, guard: Guard, seed: int) -> Fitted:
         labelled = bias.labelled().sample(self.labels, seed)
-        rest, held = labelled.split(min(0.3, self.validation / len(labelled)), seed)
+        rest, held = self._split(labelled, seed)
         heads, right = _answers(model, rest)
         direction = torch.nn.functional.normalize(
             heads[..., right, :].mean(-2) - heads[..., ~right, :].mean(-2), dim=-1
@@ -53,7 +54,8 @@ class ITI(Steering):
         held_heads, held_right = _answers(model, held)
         hits = ((_with_one(held_heads) @ logistic_probes(heads, right))[..., 0] > 0) == held_right
         directions = Directions(spread * direction, hits.float().mean(-1), keep_norm=False)
-        return self._choose(model, directions, held if self._searches(model) else None, by_accuracy(held), guard)
+        attempt = self.over_grid(model, directions, held, by_labels(held), guard)
+        return self._with_or_without_gate(model, labelled, guard, seed, attempt)
 
 
 def logistic_probes(

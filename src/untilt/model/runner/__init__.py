@@ -2,6 +2,7 @@
 
 from .batching import (
     alike_together,
+    batches,
     by_example,
     collate,
     each_batch,

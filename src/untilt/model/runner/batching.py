@@ -89,6 +89,11 @@ def summed[Key](
     return total_of(own_share(run, _groups(model, queries), label, len(queries)))
 
 
+def batches(model: Model, queries: Iterable[Query]) -> Iterator[Batch]:
+    """For work whose results must stay in this process. Every process gets them all."""
+    return (make_batch(model, group) for group in _groups(model, queries))
+
+
 def _groups(model: Model, queries: Iterable[Query], room: int = 1) -> Iterator[Numbered]:
     numbered = enumerate(queries)
     while window := list(islice(numbered, SORTED_AT_ONCE)):

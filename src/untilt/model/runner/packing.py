@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count, pairwise
+from itertools import chain, count, pairwise, repeat
 from typing import Literal
 
 lazy import torch
@@ -16,7 +16,8 @@ from untilt.model.queries import Prompt, Query
 from untilt.model.text import shared_length
 
 # Two tokens are one node if all up to them is equal: the owner, reply and picture,
-# then each token with its `answering` flag.
+# then each token with its role.
+ROLES = IN_PROMPT, ENDS_PROMPT, GENERATED = range(3)
 Path = tuple[int, ...]
 Apart = Literal["examples", "prompts"] | None
 
@@ -74,7 +75,9 @@ def pack(
     def path(index: int, prompt: Prompt) -> Path:
         owner = {None: 0, "examples": index, "prompts": next(serial)}[apart]
         root = roots.setdefault((owner, prompt.reply, prompt.shown and prompt.shown[:2]), len(roots))
-        return root, *(2 * token + (position >= prompt.answer_from) for position, token in enumerate(prompt.tokens))
+        before, later = prompt.answer_from, ENDS_PROMPT if prompt.is_text else GENERATED
+        roles = chain([IN_PROMPT] * before, [ENDS_PROMPT], repeat(later))
+        return root, *(len(ROLES) * token + role for token, role in zip(prompt.tokens, roles, strict=False))
 
     paths = [[path(index, prompt) for prompt in query.prompts] for index, query in enumerate(queries)]
     owners = {path: index for index in reversed(range(len(queries))) for path in paths[index]}
@@ -98,9 +101,10 @@ def pack(
     read_slots, read_tokens = torch.tensor(reads, dtype=torch.long, device=device).view(-1, 2).T
     # In depth-first order a node's descendants follow it without a gap.
     sees = (source[:, None, :] <= source[:, :, None]) & (source[:, :, None] < subtree_end[:, None, :])
-    layout = Layout(position, coded % 2 == 1, example, source, torch.zeros_like(source))
+    role = coded % len(ROLES)
+    layout = Layout(position, role != IN_PROMPT, role == ENDS_PROMPT, example, source, torch.zeros_like(source))
     return Batch(
-        list(indices), list(queries), coded // 2, layout, sees if even_width else None,
+        list(indices), list(queries), coded // len(ROLES), layout, sees if even_width else None,
         slots, read_slots, read_tokens, _filled(queries).to(device),
     )  # fmt: skip
 

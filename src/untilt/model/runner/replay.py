@@ -12,6 +12,7 @@ lazy from jaxtyping import Bool, Float, Int
 lazy from torch import Tensor
 
 from untilt.errors import NumericalError
+from untilt.model.editable import has_linked_hooks
 from untilt.model.layout import Layout
 from untilt.model.model import Hook, Model
 from untilt.model.sharing import in_halves, token_budget
@@ -91,6 +92,9 @@ class Replay:
         if touched is None or self._cache is None or self.batch.sees is None:
             return None
         reached = torch.einsum("rqk,vrk->vrq", self.batch.sees.float(), touched.float()) > 0
+        if has_linked_hooks():  # a gate decides at the end of the prompt
+            seen = torch.einsum("rqk,vrq->vrk", self.batch.sees.float(), reached.float()) > 0
+            reached |= seen & self.batch.layout.ends_prompt
         return reached.expand(variants, -1, -1)
 
     def _run(self, variants: Int[Tensor, "variant"], changed: Tensor | None) -> Float[Tensor, "variant read"]:

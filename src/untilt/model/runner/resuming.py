@@ -9,6 +9,7 @@ lazy from jaxtyping import Float
 lazy from torch import Tensor
 
 from untilt.model.architecture import RESID_PRE, point
+from untilt.model.editable import has_linked_hooks
 from untilt.model.layout import Layout
 from untilt.model.model import Model
 from untilt.model.shadow import shadowed
@@ -31,7 +32,7 @@ class Streams:
             self._returns_tuples = isinstance(output, tuple)
 
         # T5's first block hands the others their position bias, so none can be skipped.
-        layers = () if self.model.architecture.kind == "encoder-decoder" else layers
+        layers = () if self.model.architecture.kind == "encoder-decoder" or has_linked_hooks() else layers
         hooks = {point(layer, RESID_PRE): partial(keep, layer) for layer in layers}
         with self.model.hooked(hooks), self.model.module_at(point(0, RESID_PRE)).register_forward_hook(note):
             yield
