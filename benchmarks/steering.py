@@ -12,7 +12,8 @@ from common import parser
 import untilt
 from untilt.data.rows import read_rows
 from untilt.data.source import BUNDLED, Source
-from untilt.model import generate
+from untilt.methods.steering.gate import fit_gate, usual_layer
+from untilt.model import Z
 
 VLM, GUARD = "HuggingFaceTB/SmolVLM-256M-Instruct", untilt.Guard()
 
@@ -29,32 +30,36 @@ def judge(edit, model, before, fit):
         print(untilt.compare(before, untilt.measure(model, before.bias, guard=GUARD), fit=fit), flush=True)
 
 
+def arc_easy(data):
+    test = untilt.OptionOrder.read(data / "arc_easy/test.json", limit=500)
+    return untilt.OptionOrder.read(data / "arc_easy/train.json").without(test).sample(300), test
+
+
 def steerfair(arguments):
-    model, read = untilt.load(arguments.model or VLM), untilt.OptionOrder.read
-    test = read(arguments.data / "arc_easy/test.json", limit=500)
-    fit = read(arguments.data / "arc_easy/train.json").without(test).sample(300)
+    model, (fit, test) = untilt.load(arguments.model or VLM), arc_easy(arguments.data)
     edit = fitted(untilt.SteerFair(), model, fit)
     judge(edit, model, untilt.measure(model, test, guard=GUARD), fit)
-    gate(edit, model, arguments.data)
 
 
-def gate(edit, model, data):
-    """On questions of another set, and on text and instructions that are not the guard's."""
+def gate(arguments):
+    """On questions of another set, and on text and instructions that are not the guard's. Strengths play no part."""
+    model, data = untilt.load(arguments.model or VLM), arguments.data
+    fit, test = arc_easy(data)
+    found = fit_gate(model, fit.varying(), GUARD, usual_layer(model), seed=0)
+    edit = untilt.Edit.of(model, found.before([untilt.Steer(model.architecture.points(Z)[-1], torch.zeros(1), False)]))
     science = untilt.OptionOrder.read(data / "scienceqa", split="test", images=False, limit=200)
     lines = [line for line in (data / "wikitext-2-raw/wiki.test.raw").read_text().splitlines() if len(line) > 300]
     generator = random.Random(0)
     asked = read_rows(Source(path=str(data / "self_instruct/user_oriented_instructions.jsonl")), [], [], [])
     chat = (f"{row.text('instruction')}\n{row.unpacked('instances')[0]['input'][:600]}".strip() for row in asked)
     prompts = {
+        "ARC-Easy": [model.tokenizer.decode(query.prompts[0].tokens) for query in test.queries(model)],
         "ScienceQA": [model.tokenizer.decode(query.prompts[0].tokens) for query in science.queries(model)],
         "WikiText": [" ".join(line.split()[: generator.randint(1, 60)]) for line in generator.sample(lines, 300)],
         "Self-Instruct": [*map(model.text.chat, chat)],
     }
     for name, own in prompts.items():
         print(f"The gate opens on {sum(edit.gate_opens(model, own))} of {len(own)} prompts of {name}.")
-    with edit.applied(model):
-        unbegun = [text.removesuffix(" Answer:") for text in prompts["ScienceQA"][:4]]
-        print("It writes:", generate(model, model.text.encode(unbegun), 12))
 
 
 def vector(arguments):
@@ -86,7 +91,7 @@ def erase(arguments):
             print("Exported:", test.figures(test.table(untilt.load(folder))), flush=True)
 
 
-JOBS = {job.__name__: job for job in (steerfair, vector, erase)}
+JOBS = {job.__name__: job for job in (steerfair, gate, vector, erase)}
 options = parser(__doc__)
 options.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
 options.add_argument("--model")

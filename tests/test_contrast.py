@@ -59,6 +59,7 @@ def test_two_lists_of_texts_pair_up(tmp_path):
     read = untilt.Contrast.read(tmp_path / "glad.txt", negatives=tmp_path / "sad.txt")
     assert read.examples == untilt.Contrast.of_texts(glad, sad).examples
     assert (read.examples[1].positive, read.examples[1].negative) == ("I love it", "I hate it")
+    assert len(read.without(untilt.Contrast.of_texts(["Lovely"], sad[:1]))) == 1
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,9 @@ class Contrast(Labels[ContrastPair, ContrastOptions], Groups[ContrastPair, Contr
                 for both in _paired(rows, others)
             ]
         pairs = [*map(contrasts.parse_pair, rows)]
+        for pair, row in zip(pairs, rows, strict=True):
+            if bool(pair.prompt) != bool(pairs[0].prompt):
+                raise row.error("some pairs have a prompt and some have none. Give all of them one, or none.")
         if len(pairs) > 1 and len({(pair.positive, pair.opening) for pair in pairs}) == 1 and pairs[0].opening:
             self.warnings.append(
                 f"The positive is always ({pairs[0].positive}), so a model that always gives that letter is perfect. "
@@ -98,6 +101,14 @@ class Contrast(Labels[ContrastPair, ContrastOptions], Groups[ContrastPair, Contr
 
     def _identity(self, example: ContrastPair) -> Hashable:
         return same_text(self._wording(example))
+
+    def _passages(self) -> list[list[Hashable]]:
+        return [[] if pair.prompt else [*same_text(pair.positive, pair.negative)] for pair in self.examples]
+
+    def without(self, other: Self) -> Self:
+        """One whole text gives its pair away."""
+        taken, kept = {text for own in other._passages() for text in own}, super().without(other)
+        return kept.select(index for index, own in enumerate(kept._passages()) if taken.isdisjoint(own))
 
     def _wording(self, example: ContrastPair) -> str:
         return example.prompt or " ".join(sorted([example.positive, example.negative]))

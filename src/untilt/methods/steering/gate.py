@@ -23,6 +23,8 @@ DEPTH = 0.25
 LAST_TOKENS = 8
 OWN_TOKENS, GENERAL_TOKENS = 16384, 4096
 RIDGE = 0.001
+# Other prompts vary far more than the guard's few show, so the threshold goes half way to this quantile of our own.
+OWN_QUANTILE = 0.05
 
 
 class Gate(NamedTuple):
@@ -64,7 +66,8 @@ def fit_gate(model: Model, bias: TokenBias, guard: Guard, layer: int, seed: int)
 
     weights = minimise(loss, torch.zeros(1 + len(mean), dtype=torch.float64))
     reader = weights[1:] / scale
-    return Gate(layer, reader.float(), float(reader @ mean - weights[0]))
+    margin = (design[: len(parts[0])] @ weights[1:] + weights[0]).quantile(OWN_QUANTILE).clamp(min=0)
+    return Gate(layer, reader.float(), float(reader @ mean - weights[0] + margin / 2))
 
 
 def _endings(model: Model, prompts: Sequence[Prompt], name: str) -> Float[Tensor, "token width"]:

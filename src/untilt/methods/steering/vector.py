@@ -24,7 +24,7 @@ from .search import Finish, Grid, Outcome, Search, by_labels, sweep
 # The answers' own tokens cancel in the mean, so a small model's vector can be a hundredth of its stream.
 ALPHAS = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0]
 LAYERS_TRIED, DEEPEST = 10, 0.85
-DOSES = -2, -1.5, -1, -0.5, 0.5, 1, 1.5, 2
+DOSES, DOSE_TOKENS = (-2, -1.5, -1, -0.5, 0.5, 1, 1.5, 2), 8192
 
 
 class SteeringVector(Steering):
@@ -126,8 +126,9 @@ def _described(alpha: float, layer: int) -> str:
 def _dose_response(search: Search, alpha: float, layer: int) -> dict[str, Any]:
     doses = [alpha * dose for dose in DOSES]
     settings = [search.grid.shifts(dose, layer) for dose in doses]
-    tables = sweep(search.model, search.held, settings, everywhere=search.everywhere)
-    found = dict(sorted(zip([0.0, *doses], map(search.held.figures, tables), strict=True)))
+    few = search.held.affordable(search.model, DOSE_TOKENS, 0)
+    tables = sweep(search.model, few, settings, everywhere=search.everywhere)
+    found = dict(sorted(zip([0.0, *doses], map(few.figures, tables), strict=True)))
     keys = [key for key in (search.objective.metric, "answer_mass") if key in found[0.0]]
     curves = {key: [figures[key] for figures in found.values()] for key in keys}
     return {"layer": layer, "chosen": alpha, "alpha": list(found), "curves": curves}
