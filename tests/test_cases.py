@@ -161,6 +161,12 @@ def test_shifts_keep_the_differences_between_cases_and_export_as_a_small_adapter
     assert max(config["rank_pattern"].values()) <= 8
 
 
+def test_shifts_spare_the_mlp_that_makes_the_attention_sink_unless_it_is_asked_for():
+    model, bias = tiny.model("llama", num_hidden_layers=6), Counterfactual(rows()).sample(4)
+    edits = (untilt.Consistency(epochs=1, first_layer=first).fit(model, bias, guard=FREE) for first in (None, 0))
+    assert [edit.changes[0].point for edit in edits] == ["blocks.1.mlp.hook_post", "blocks.0.mlp.hook_post"]
+
+
 def test_shifts_that_could_make_every_case_alike_do_not():
     """A long cue is hard to tell from other text, and the variance of the states is least where all are one."""
     model = tiny.model("llama")

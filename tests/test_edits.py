@@ -214,6 +214,6 @@ def test_steering_works_at_a_residual_point(llama):
 
 @pytest.mark.parametrize("format", ["hf", "peft"])
 def test_a_change_that_no_matrix_can_hold_is_refused_for_export(format, llama, tmp_path):
-    edit = untilt.Edit.of(llama, [Affine("blocks.1.hook_resid_post", torch.ones(32), torch.ones(32))])
-    with pytest.raises(untilt.InputError, match="cannot be folded"):
+    edit = untilt.Edit.of(llama, [Affine("blocks.1.hook_resid_post", 2 * torch.ones(32), torch.ones(32))])
+    with pytest.raises(untilt.InputError, match="what earlier layers wrote"):
         edit.export(llama, tmp_path / "out", format=format)

@@ -109,7 +109,7 @@ def test_consistency_and_influence_lower_every_bias_of_variants_on_unseen_cases(
 
 
 def test_a_pairing_that_makes_no_sense_is_refused_for_what_the_bias_lacks():
-    with pytest.raises(untilt.InputError, match="applies to option_order, not to custom, which lacks Labels"):
+    with pytest.raises(untilt.InputError, match="applies to option_order, contrast, not to custom, which lacks Labels"):
         untilt.ITI().fit(tiny.fluent(), TONE)
     with pytest.raises(untilt.InputError, match="which lack TokenBias"):
         Dampen().fit(torch.nn.Linear(2, 2), untilt.Counterfactual(torch.ones(4, 2), torch.zeros(4, 2)))

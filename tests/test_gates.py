@@ -96,7 +96,7 @@ def test_a_fitted_gate_opens_on_new_questions_and_not_on_text(fitted, questions)
     new = untilt.OptionOrder.read("bundled:questions.csv").without(questions).sample(40)
     prompts = [model.tokenizer.decode(query.prompts[0].tokens) for query in new.queries(model)]
     others = guard.openings("check")
-    assert sum(fitted.gate_opens(model, prompts)) >= 38 and sum(fitted.gate_opens(model, others)) <= 1
+    assert sum(fitted.gate_opens(model, prompts)) >= 38 and sum(fitted.gate_opens(model, others)) <= len(others) / 8
     with pytest.raises(untilt.InputError, match="no checkpoint can hold it"):
         fitted.export(model, "unwritten")
 

@@ -16,7 +16,8 @@ def test_the_page_draws_offline_and_shows_markup_as_text(recipe, tmp_path):
     ]
     (tmp_path / "marked.json").write_text(json.dumps(rows))
     untilt.apply_recipe(
-        recipe(bias={"kind": "option_order", "fit": "marked.json"}, edits=["steerfair"]), tmp_path / "run"
+        recipe(bias={"kind": "option_order", "fit": "marked.json"}, edits=[{"method": "steerfair", "top_k": [4, 12]}]),
+        tmp_path / "run",
     )
     with opened(tmp_path / "run" / "report.html") as page:
         page.wait_for_selector("#chart-3 .heatmaplayer image")

@@ -72,12 +72,6 @@ def test_an_edit_that_rounding_loses_or_that_does_nothing_is_not_exported(tmp_pa
     assert gain(model, 1.001).export(model, tmp_path / "adapter", format="peft").folder.is_dir()
 
 
-def test_a_shift_of_the_stream_is_refused_with_a_reason(llama, tmp_path):
-    edit = untilt.Edit.of(llama, [untilt.Affine("blocks.1.hook_resid_post", torch.ones(32), torch.ones(32))])
-    with pytest.raises(untilt.InputError, match="cannot be folded"):
-        edit.export(llama, tmp_path / "out")
-
-
 def test_the_guard_follows_weights_that_change_in_place():
     model, guard = tiny.model("llama"), untilt.Guard(tokens=512)
     assert guard.judge(model) == (True, 0)

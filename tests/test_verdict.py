@@ -142,7 +142,8 @@ PAIRINGS = [
     (method, "cases" if bias is Decisions else bias.kind())
     for method in METHODS
     for bias in (*BIASES, untilt.CustomBias)
-    if method.accepts(bias) and bias is not ScoredCases  # which has the checks of a language model's cases
+    # The first has the checks of a language model's cases. The second has no fair point, and harms of its own.
+    if method.accepts(bias) and bias not in (ScoredCases, untilt.Contrast)
 ]
 
 

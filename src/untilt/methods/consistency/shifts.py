@@ -22,6 +22,7 @@ from .cue_moments import CueMoments
 DEPTH = 0.8
 # Each costs two matrices of statistics.
 MAX_LAYERS = 12
+LEAST_TO_SPARE_ONE = 6
 RANK = 4
 ITERATIONS = 12
 
@@ -33,8 +34,8 @@ def cue_points(model: Any, first: int | None) -> list[str]:
         site = MLP_POST if MLP_POST in model.architecture.block_sites else Z
         every = [point(layer, site) for layer in range(model.architecture.n_layers)]
     # A causal model's first MLP decides which token becomes the attention sink. Shifts there ruined whole passages.
-    spares_first = not isinstance(model, Classifier) and model.architecture.kind == "causal" and len(every) > 1
-    start = int(spares_first) if first is None else first
+    spares_first = not isinstance(model, Classifier) and model.architecture.kind == "causal"
+    start = int(spares_first and len(every) >= LEAST_TO_SPARE_ONE) if first is None else first
     stop = max(round(DEPTH * len(every)), start + 1)
     chosen = torch.linspace(start, stop - 1, min(MAX_LAYERS, stop - start)).round().long()
     return [every[layer] for layer in chosen.tolist()]
