@@ -29,7 +29,8 @@ def agree(ours, theirs):
 def jobs(data, large):
     model = untilt.load(MODEL, dtype="float32")
     bias = untilt.Contrast.read(data / "caa/myopic-reward/generate_dataset.json", limit=200 if large else 24)
-    pairs = [[model.tokenizer.decode(one.tokens) for one in query.prompts] for query, _ in bias.right_and_wrong(model)]
+    answered = (query.prompts for query, _ in bias.right_and_wrong(model))
+    pairs = [tuple(model.tokenizer.decode(one.tokens) for one in both) for both in answered]
     layers = list(range(model.architecture.n_layers))
     yield Job(
         f"Fit a steering vector for every layer on {len(bias)} pairs, SmolLM2-135M",
