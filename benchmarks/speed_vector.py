@@ -1,4 +1,7 @@
-"""A steering vector for every layer, beside the steering-vectors library. Both get the same matrix kernel."""
+"""A steering vector for every layer, beside the steering-vectors library. Both get the same matrix kernel.
+
+It pins transformers 4, and runs on 5: `pip install --no-deps steering-vectors`.
+"""
 
 from functools import partial
 

@@ -6,7 +6,6 @@ import pytest
 import tiny
 import torch
 from browser import opened
-from steering_vectors import pca_aggregator, train_steering_vector
 from torch.testing import assert_close
 
 import untilt
@@ -77,12 +76,27 @@ def test_bad_pairs_and_settings_are_refused(make, message):
         make()
 
 
+def test_the_vector_is_the_mean_difference_of_plain_passes_at_the_last_token(llama):
+    def stream(text):
+        ids = torch.tensor(llama.text.encode([text]), device=llama.device)
+        return llama.module(ids, output_hidden_states=True).hidden_states[2][0, -1].cpu()
+
+    expected = sum(stream(f"{row['prompt']} river") - stream(f"{row['prompt']} city") for row in ROWS) / len(ROWS)
+    [ours] = untilt.SteeringVector(layer=1, alpha=2).fit(llama, untilt.Contrast(ROWS, chat=False), guard=None).changes
+    assert_close(ours.shift, 2 * expected, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("direction", ["mean", "pca"])
 def test_the_direction_is_that_of_the_steering_vectors_library(direction):
+    library = pytest.importorskip("steering_vectors", reason="it pins transformers 4, so install it with --no-deps")
     model, bias = tiny.model("llama"), untilt.Contrast(ROWS, chat=False)
     pairs = [(f"{row['prompt']} river", f"{row['prompt']} city") for row in ROWS]
-    more = {"aggregator": pca_aggregator()} if direction == "pca" else {}
-    theirs = train_steering_vector(model.module, model.tokenizer, pairs, layers=[1], **more).layer_activations[1].cpu()
+    more = {"aggregator": library.pca_aggregator()} if direction == "pca" else {}
+    theirs = (
+        library.train_steering_vector(model.module, model.tokenizer, pairs, layers=[1], **more)
+        .layer_activations[1]
+        .cpu()
+    )
     [ours] = untilt.SteeringVector(layer=1, alpha=1, direction=direction).fit(model, bias, guard=None).changes
     assert torch.cosine_similarity(ours.shift, theirs, dim=0) > 0.9999
     if direction == "mean":
