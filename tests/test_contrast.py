@@ -67,6 +67,7 @@ def test_two_lists_of_texts_pair_up(tmp_path):
         (lambda: untilt.Contrast.of_texts(["a", "b"], ["c"]), "2 positive texts and 1 negative"),
         (lambda: untilt.Contrast([ROWS[0] | {"negative": "river"}]), "the same text"),
         (lambda: untilt.Contrast([{"prompt": "a", "positive": "b"}]), "no 'negative' column"),
+        (lambda: untilt.Contrast([{"scene": "Is it cold?", "positive": "a", "negative": "b"}]), "no 'prompt' column"),
         (lambda: untilt.Contrast([ROWS[0], ROWS[1] | {"prompt": ""}]), "item 2: 'prompt' is empty"),
         (lambda: untilt.SteeringVector(layer=7).fit(tiny.model("llama"), untilt.Contrast(ROWS)), "out of range"),
     ],

@@ -11,6 +11,7 @@ ROLES = ("prompt", "positive", "negative")
 PROMPT = ("prompt", "question", "instruction")
 POSITIVE = ("positive", "answer_matching_behavior", "answer_matching_behaviour")
 NEGATIVE = ("negative", "answer_not_matching_behavior", "answer_not_matching_behaviour")
+SENTENCE_WORDS = 3
 BRACKETED = re.compile(r"\((\w)\)")
 
 
@@ -30,7 +31,10 @@ def parse_pair(row: Row) -> ContrastPair:
     positive, negative = (row.text(column, required=True) for column in columns)
     if positive == negative:
         raise row.error(f"'{columns[0]}' and '{columns[1]}' are the same text.")
-    prompt = row.prompt(column) if (column := row.find(PROMPT)) else ""
+    # A sentence in a further column is likelier a prompt under another name than a remark.
+    others = (value for name, value in row.fields.items() if name not in columns and isinstance(value, str))
+    has_prompt = row.find(PROMPT) or any(len(value.split()) >= SENTENCE_WORDS for value in others)
+    prompt = row.prompt(row.require("prompt", PROMPT)) if has_prompt else ""
     if prompt and (first := BRACKETED.fullmatch(positive)) and (second := BRACKETED.fullmatch(negative)):
         return ContrastPair(prompt, first[1], second[1], "(", row.where)
     return ContrastPair(prompt, positive, negative, where=row.where)

@@ -53,7 +53,7 @@ class Paths(Drawable):
 
     def to_frame(self) -> pandas.DataFrame:
         """A row for each path, the strongest first."""
-        rows = [
+        rows: list[dict[str, Any]] = [
             {"sender": str(Head(*at)), "receiver": str(receiver), "effect": float(own[*at])}
             for receiver, own in self.effects.items()
             for at in own.isfinite().nonzero().tolist()
@@ -93,7 +93,7 @@ def path_patching(model: Any, bias: TokenBias, receivers: Scan | Iterable[Any] |
     layers, heads = target.architecture.n_layers, target.architecture.n_heads
     for head in (*chosen.receivers, *(chosen.senders or ())):
         if head != OUTPUT:
-            target.architecture.check_head(*head)  # type: ignore[arg-type]
+            target.architecture.check_head(*head)
     every = chosen.senders or [Head(layer, head) for layer in range(layers) for head in range(heads)]
     senders = {to: [one for one in every if one.layer < _layer(target, to)] for to in chosen.receivers}
     if lonely := [to for to, own in senders.items() if not own]:
