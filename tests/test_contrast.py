@@ -77,7 +77,9 @@ def test_bad_pairs_and_settings_are_refused(make, message):
         make()
 
 
-def test_the_vector_is_the_mean_difference_of_plain_passes_at_the_last_token(llama):
+def test_the_vector_is_the_mean_difference_of_plain_passes_at_the_last_token():
+    llama = tiny.model("llama")  # its own, since transformers leaves its recording hooks on it
+
     def stream(text):
         ids = torch.tensor(llama.text.encode([text]), device=llama.device)
         return llama.module(ids, output_hidden_states=True).hidden_states[2][0, -1].cpu()

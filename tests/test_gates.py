@@ -19,7 +19,8 @@ WRITING = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "pad_to
 @pytest.fixture(scope="module")
 def gated(llama):
     """It opens at the last token of OWN alone, so a test of each generated token would shut it again."""
-    streams = llama.module(torch.tensor([OWN], device=llama.device), output_hidden_states=True).hidden_states
+    copy = tiny.module("llama")  # transformers leaves its recording hooks on it
+    streams = copy(torch.tensor([OWN]), output_hidden_states=True).hidden_states
     reader = torch.nn.functional.normalize(streams[1][0, -1].detach(), dim=0)
     return untilt.Edit.of(llama, [Gated("blocks.1.hook_resid_pre", reader, 0.99, POINTS, SHIFTS, False)])
 
