@@ -184,6 +184,10 @@ class Members(NamedTuple):
     concepts: Float[Tensor, "prompt concept"]
     """The group as numbers, such as a one-hot row."""
 
+    def read_slots(self, slots: Sequence[Sequence[int]]) -> list[int]:
+        """Where each member is read in a batch, from the slots of the query's prompts."""
+        return [own[at] for own, at in zip(slots, self.positions, strict=True)]
+
     @classmethod
     def read_at(
         cls, query: Query, lines: Sequence[Sequence[TokenLogProb]], groups: list[str], concepts: Tensor

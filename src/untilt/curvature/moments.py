@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 lazy import torch
 lazy from jaxtyping import Float
@@ -50,6 +50,12 @@ class Cholesky:
         self._root, failed = torch.linalg.cholesky_ex(moment + floor * torch.eye(len(moment), device=moment.device))
         if failed:
             raise NumericalError("The statistics cannot be inverted. Raise `damping`, or use dtype float32.")
+
+    @classmethod
+    def by_median(cls, moment: Float[Tensor, "feature feature"], damping: float) -> Self:
+        """`damping` is a share of the diagonal's median, since the attention sink's few huge values decide a mean."""
+        diagonal = moment.diagonal()
+        return cls(moment, damping * float(diagonal.median() / diagonal.mean()))
 
     def whiten(self, rows: Float[Tensor, "row feature"]) -> Float[Tensor, "row feature"]:
         """Coordinates in which the inner product is that under the inverse."""

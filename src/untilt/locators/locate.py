@@ -17,7 +17,7 @@ from untilt.verify.guard import DEFAULT_GUARD, Guard
 
 from .effects import Experiment, loss_rises
 from .examples import explain
-from .parts import Part, all_parts, everywhere, points_of
+from .parts import all_parts, everywhere, points_of
 from .patching import NoCounterfactualError
 from .rules import rule_picture
 from .scan import VERIFIED, Effect, Scan, general_ablation_values, leading_neurons, prepare, run_scan
@@ -123,14 +123,12 @@ def _neurons(model: Model, bias: TokenBias, chosen: Locate, guard: Guard | None,
     def experiment() -> Experiment:
         return prepare(model, bias, chosen.replacement, points)
 
-    def leaders() -> list[Part]:
-        return leading_neurons(experiment(), int(chosen.verify))
-
-    def measured() -> Scan:
-        return run_scan(experiment(), chosen.replacement, parts, "all")
-
-    parts = list(dict.fromkeys(part for own in before_and(model, leaders(), leaders).values() for part in own))
-    scans = before_and(model, found := measured(), measured)
+    now, count = experiment(), int(chosen.verify)
+    then = before_and(model, now, experiment).get("before", now)
+    leaders = before_and(model, leading_neurons(now, count), lambda: leading_neurons(then, count))
+    parts = list(dict.fromkeys(part for own in leaders.values() for part in own))
+    found = run_scan(now, chosen.replacement, parts, "all")
+    scans = before_and(model, found, lambda: run_scan(then, chosen.replacement, parts, "all"))
     extras, effects = {"examples": _most_biased(found), "notes": notes}, found.effects
     if "before" in scans:
         extras["unedited_neurons"] = scans["before"].to_json()["neurons"]

@@ -77,11 +77,8 @@ def probe(model: Any, bias: Bias, test: Bias | None = None, *, seed: int = 0) ->
 
 def _streams(model: Model, members: list[Members]) -> Float[Tensor, "member layer width"]:
     def work(batch: Batch) -> Tensor:
-        places = (
-            zip(own, members[index].positions, strict=True)
-            for index, own in zip(batch.indices, batch.slots, strict=True)
-        )
-        found = activations(model, batch, points, [slots[at] for own in places for slots, at in own])
+        places = (members[index].read_slots(own) for index, own in zip(batch.indices, batch.slots, strict=True))
+        found = activations(model, batch, points, [slot for own in places for slot in own])
         return torch.stack([found[name].float().cpu() for name in points], dim=1)
 
     points, by_index = model.architecture.points(RESID_POST), dict[int, Any]()

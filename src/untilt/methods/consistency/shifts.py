@@ -69,10 +69,8 @@ def _readers(moments: CueMoments) -> Float[Tensor, "rank input"]:
 
     The first answers a cue with about the size of the matrix's own output, so one learning rate suits any model.
     """
-    diagonal = moments.other.diagonal()
-    # By the median, since the attention sink's few huge keys would decide a mean.
-    other = Cholesky(moments.other, float(diagonal.median() / diagonal.mean()))
-    white = torch.randn(RANK, len(diagonal), generator=torch.Generator().manual_seed(0)).to(diagonal.device)
+    other, width = Cholesky.by_median(moments.other, 1), len(moments.other)
+    white = torch.randn(RANK, width, generator=torch.Generator().manual_seed(0)).to(moments.other.device)
     for _ in range(ITERATIONS):
         white = torch.linalg.qr(other.whiten(other.unwhiten(white) @ moments.cue).T).Q.T
     readers = other.unwhiten(white)

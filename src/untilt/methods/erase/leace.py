@@ -38,8 +38,7 @@ def gather(
         concepts = torch.zeros(batch.tokens.numel(), len(mean))
         for index, slots in zip(batch.indices, batch.slots, strict=True):
             if index < len(members):
-                places = [own[at] for own, at in zip(slots, members[index].positions, strict=True)]
-                concepts.index_add_(0, torch.tensor(places), members[index].concepts - mean)
+                concepts.index_add_(0, torch.tensor(members[index].read_slots(slots)), members[index].concepts - mean)
         real = (batch.layout.position.flatten() >= 0).nonzero()[:, 0].tolist()
         found, sums = activations(model, batch, [*points, *points.values()], real), dict[Any, Any]()
         for name, written in points.items():
@@ -63,8 +62,7 @@ def leace(
     Of all such terms it has the least mean square. Where the inputs are the stream itself, it is the paper's eraser.
     """
     second = moments.second.double() - centred * torch.outer(moments.mean.double(), moments.mean.double())
-    # By the median, since the attention sink's few huge channels would decide a mean.
-    root = Cholesky(second, damping * float(second.diagonal().median() / second.diagonal().mean()))
+    root = Cholesky.by_median(second, damping)
     mixing, sizes, axes = _leading(root.whiten(moments.with_concept))
     return root.unwhiten(axes).float(), ((mixing / sizes).T @ moments.stream_with_concept.double()).float()
 

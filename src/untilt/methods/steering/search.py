@@ -154,6 +154,5 @@ def steered(
         return steer(activation, own.to(activation.device)[layout.variant] * acts, keep_norm)
 
     hooks, variants = {name: partial(hook, own) for name, own in shifts.items()}, len(next(iter(shifts.values())))
-    first = min(int(name.split(".")[1]) for name in shifts)
     touched = None if everywhere else replay.batch.layout.answering[None]
-    return replay.rerun(hooks, variants, layer=first, touched=touched)
+    return replay.rerun(hooks, variants, touched=touched)

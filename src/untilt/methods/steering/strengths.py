@@ -52,6 +52,7 @@ def fit_strengths(
                 optimiser.step()
                 schedule.step()
                 advance(1)
+            del kept  # before the next window's keys and values are made
     return (basis @ strengths.detach()[..., None])[..., 0].cpu()
 
 
