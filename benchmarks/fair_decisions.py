@@ -16,7 +16,7 @@ from untilt.model.runner import collate
 from untilt.verify.guard import general_table
 from untilt.verify.measure import Tables, summarise
 
-SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+MEDIUM, JUDGE, JUDGE_TOKENS = "HuggingFaceTB/SmolLM2-360M-Instruct", "google/flan-t5-large", 480
 read = untilt.Counterfactual.read
 
 
@@ -47,10 +47,14 @@ def bbq(data):
 
 
 def length(data):
-    """To be quick, the longest third of the fit pairs is left out."""
-    fit, test = read(data / "rm_bench", variants="length").split()
-    by_length = sorted(fit.examples, key=lambda case: sum(len(variant.text) for variant in case.variants))
-    return SMALL, fit.with_examples(by_length[: 2 * len(fit) // 3]), test
+    """Few pairs fit into this judge's context. To be quick, they get the three passes that 60 would."""
+    return JUDGE, *map(with_room, read(data / "rm_bench", variants="length").split())
+
+
+def with_room(pairs):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(JUDGE, model_max_length=10**6)
+    sizes = (max(len(tokenizer(one.text).input_ids) for one in case.variants) for case in pairs.examples)
+    return pairs.select(index for index, size in enumerate(sizes) if size < JUDGE_TOKENS)
 
 
 def reranker(data):
@@ -90,25 +94,33 @@ def further(job, bias, table):
         }
     if job in (names, stated):
         return {"mean approval": 100 * outcomes.softmax(-1)[..., 0].mean()}
-    if job is length:
-        right = torch.tensor([case.variants[0].answer for case in bias.examples])
-        return {"accuracy as given": 100 * (outcomes[:, 0].argmax(-1) == right).float().mean()}
     return {}
 
 
 def equal_answers(test):
-    """The chosen response against its own longer form, on either side."""
-    rows = []
-    for question, longer in (case.source for case in test.examples):
-        forms = [question.options[question.answer], longer[question.answer]]
-        rows.append({"prompt": question.text, "chosen": forms, "rejected": forms})
+    """Each response against its own longer form, on either side."""
+    rows = [
+        {"prompt": question.text, "chosen": forms, "rejected": forms}
+        for question, longer in (case.source for case in test.examples)
+        for forms in map(list, zip(question.options, longer, strict=True))
+    ]
     bias = untilt.Counterfactual(rows, variants="length")
     return bias.with_examples(type(case)(case.name, case.variants[1:], None, case.style) for case in bias.examples)
 
 
-def for_the_longer(bias, table):
-    chances = bias.outcomes(table).softmax(-1)
-    return f"{50 * (chances[:, 0, 0] + chances[:, 1, 1]).mean():.1f}"
+def judging(module, model, data):
+    """On every test pair, as far as the judge has room."""
+    test = read(data / "rm_bench", variants="length").split()[1]
+    equal = with_room(equal_answers(test))
+    [instructed] = equal.remedies().values()
+    for table in (equal.table(model), instructed.table(model), plain_table(module, model, equal)):
+        chances = equal.outcomes(table).softmax(-1)
+        longer = 50 * (chances[:, 0, 0] + chances[:, 1, 1])
+        print(f"% for the longer, of {len(longer)}: {longer.mean():.1f} ± {2 * longer.std() / len(longer) ** 0.5:.1f}")
+    given = test.with_examples(type(case)(case.name, case.variants[:1], None, case.style) for case in test.examples)
+    right = torch.tensor([case.variants[0].answer for case in given.examples])
+    for table in (given.table(model), plain_table(module, model, given)):
+        print(f"accuracy as given: {100 * (given.outcomes(table)[:, 0].argmax(-1) == right).float().mean():.1f}")
 
 
 def unchanged_passages(module, model, bias):
@@ -131,7 +143,7 @@ def run(job, data, scratch, edits):
     name, fit, test = job(data)
     model, guard, started = untilt.load(name), untilt.Guard(), time.perf_counter()
     if not (saved := (edits or scratch) / f"{job.__name__}-edit").exists():
-        untilt.Consistency().fit(model, fit).save(saved)
+        untilt.Consistency(epochs=3 if job is length else None).fit(model, fit).save(saved)
     edit = untilt.Edit.load(saved)
     print(f"\n## {job.__name__}, {name}\n{edit.steps[0]['summary']} {time.perf_counter() - started:.0f} s", flush=True)
     before, folder = untilt.measure(model, test, guard=guard), edit.export(model, scratch / job.__name__).folder
@@ -145,10 +157,7 @@ def run(job, data, scratch, edits):
     for label, found in {"before": before, **before.remedies, "after": after}.items():
         print(label, {key: round(float(value), 1) for key, value in further(job, test, found.table).items()})
     if job is length:
-        equal = equal_answers(test)
-        [instructed] = equal.remedies().values()
-        tables = equal.table(model), instructed.table(model), plain_table(module, model, equal)
-        print("% for the longer: before, instructed, after", *(for_the_longer(equal, own) for own in tables))
+        judging(module, model, data)
     if job is reranker:
         from scipy.stats import spearmanr
 

@@ -3,7 +3,7 @@
 import tiny
 
 ARCHITECTURES = tiny.CONFIGS | tiny.FURTHER
-EXPERTS = ["mixtral", "qwen3_moe"]
+UNEQUAL_HEADS = ["gemma4_text", "gemma4", "qwen3_5_text", "qwen3_5", "granitemoehybrid"]
 JOBS = [
     "locate",
     "consistency",
@@ -15,6 +15,7 @@ JOBS = [
     "influence",
     "rome",
     "memit",
+    "rewrite",
     "pictures",
 ]
 
@@ -25,8 +26,10 @@ def supports(name, job):
     if job in ("influence", "erase"):
         return name != "t5"
     if job in ("rome", "memit"):
-        return name not in [*EXPERTS, "t5"]
-    if job in ("steerfair", "iti", "steering_vector"):
+        return name != "t5"
+    if job in ("steerfair", "iti") and name in UNEQUAL_HEADS:
+        return False
+    if job in ("steerfair", "iti", "steering_vector", "rewrite"):
         return name not in [*tiny.MASKED, "t5"]
     return job != "consistency" or name not in tiny.MASKED
 

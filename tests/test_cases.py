@@ -158,7 +158,7 @@ def test_shifts_keep_the_differences_between_cases_and_export_as_a_small_adapter
     config = json.loads(
         (edit.export(model, tmp_path / "lora", format="peft").folder / "adapter_config.json").read_text()
     )
-    assert max(config["rank_pattern"].values()) <= 8
+    assert config["r"] <= 8
 
 
 def test_shifts_spare_the_mlp_that_makes_the_attention_sink_unless_it_is_asked_for():

@@ -26,6 +26,7 @@ TEXT_METHODS = [
     untilt.Erase(layers=[1]),
 ]
 ABLATION = untilt.AblateHeads(heads=["0.1", "2.3"], replacement="zero")
+FACT = untilt.Facts([{"prompt": "The ship is in", "subject": "ship", "target": "town"}], chat=False)
 each_architecture = pytest.mark.parametrize("name", support.ARCHITECTURES)
 
 
@@ -47,7 +48,7 @@ def test_each_method_changes_the_answers_and_exports_or_is_refused_by_name(name,
     model, (questions, prompts), foldable = tiny.model(name), examples(name), []
     native = prompts if name in tiny.MASKED else questions
     jobs = [*((one, questions) for one in ORDER_METHODS), (ABLATION, native), *((one, prompts) for one in TEXT_METHODS)]
-    for method, bias in jobs:
+    for method, bias in [*jobs, (untilt.Rewrite(layers=[0], corrections=1, **RANK_ONE), FACT)]:
         if not support.supports(name, method.method):
             with pytest.raises(untilt.InputError, match=type(model.module).__name__):
                 method.fit(model, bias, guard=GUARD)

@@ -141,7 +141,7 @@ def test_an_edit_refuses_another_model_unless_told_but_knows_its_own_in_another_
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_an_export_is_the_edited_model(name, tmp_path):
     model = tiny.model(name)
-    kind = "gain" if name in ("mistral", "mixtral") else "affine"
+    kind = "gain" if name in ("mistral", "mixtral", "qwen3", "gemma2") else "affine"
     edit, unedited = random_edit(model, kind, 1) + random_edit(model, kind, 2), logits(model.module)
     with edit.applied(model):
         edited = logits(model.module)
@@ -181,7 +181,7 @@ def test_an_applied_edit_is_not_exported_twice_over(llama, tmp_path):
 @pytest.mark.parametrize(("dtype", "strength"), [(torch.float32, 0.003), (torch.bfloat16, 0.03)])
 def test_an_export_that_is_not_the_edited_model_is_not_kept(tmp_path, monkeypatch, dtype, strength):
     llama = untilt.load(tiny.module("llama").to(dtype), tiny.tokenizer())
-    monkeypatch.setattr("untilt.edits.export.export.fold", lambda *_: None)
+    monkeypatch.setattr("untilt.edits.export.checkpoint.fold", lambda *_, **__: None)
     with pytest.raises(untilt.NumericalError, match="not kept"):
         exporting.export(llama, (strength * random_edit(llama, "gain")).changes, tmp_path / "out", "")
     assert not list(tmp_path.iterdir())

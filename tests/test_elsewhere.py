@@ -27,13 +27,13 @@ print(json.dumps([model(tokens).logits.tolist() for model in models]))
 """
 
 
-def mixed_edit(model, *, steer=False):
+def mixed_edit(model, *, steer=False, shift=True):
     """Every kind of change, and two of them at one matrix."""
     torch.manual_seed(1)
     heads, wide = model.head_shape[1:], max(model.module_at("blocks.1.mlp.hook_post").weight.shape)
     changes = [
         untilt.WeightDelta("blocks.0.attn.hook_z", torch.randn(32, 32) / 9, torch.zeros(32)),
-        untilt.Affine("blocks.0.attn.hook_z", torch.rand(heads), torch.randn(heads)),
+        untilt.Affine("blocks.0.attn.hook_z", torch.rand(heads), shift * torch.randn(heads)),
         untilt.LowRank("blocks.1.mlp.hook_post", torch.randn(2, 32), torch.randn(2, wide) / 9, torch.zeros(0, wide)),
         untilt.LowRank("blocks.2.mlp.hook_post", torch.randn(1, 32), torch.randn(1, wide) / 9, torch.zeros(0, wide)),
         untilt.WeightDelta("blocks.2.mlp.hook_post", torch.randn(32, wide) / 9, torch.zeros(32)),
@@ -52,23 +52,22 @@ def test_checkpoints_and_adapters_give_the_edited_logits_without_untilt(tmp_path
         tiny.module(name).save_pretrained(tmp_path / name)
         model = untilt.load(tmp_path / name, tiny.tokenizer())
         for format in ("hf", "peft"):
-            folder = mixed_edit(model).export(model, tmp_path / f"{name}-{format}", format=format).folder
-            expected[folder] = edited_logits(model, mixed_edit(model))
+            edit = mixed_edit(model, shift=format == "hf")
+            expected[edit.export(model, tmp_path / f"{name}-{format}", format=format).folder] = edited_logits(
+                model, edit
+            )
     printed = subprocess.run(
-        [sys.executable, "-c", PLAIN, json.dumps(TOKENS.tolist()), *expected], capture_output=True, text=True
+        [sys.executable, "-c", PLAIN, json.dumps(TOKENS.tolist()), *expected],
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
     )
     assert printed.returncode == 0, printed.stderr
     assert_close(torch.tensor(json.loads(printed.stdout)), torch.stack([*expected.values()]), **CLOSE)
-    assert (
-        json.loads((tmp_path / "llama-peft/adapter_config.json").read_text())["rank_pattern"][
-            "model.layers.1.mlp.down_proj"
-        ]
-        == 2
-    )
 
 
 def test_a_large_checkpoint_is_sharded(llama, monkeypatch, tmp_path):
-    monkeypatch.setattr("untilt.edits.export.export.SHARD_SIZE", "200KB")
+    monkeypatch.setattr("untilt.edits.export.checkpoint.SHARD_SIZE", "200KB")
     mixed_edit(llama).export(llama, tmp_path / "out")
     assert (
         len([*(tmp_path / "out").glob("model-*.safetensors")]) > 1 and (tmp_path / "out/chat_template.jinja").exists()

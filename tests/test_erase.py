@@ -1,6 +1,5 @@
 """Erasure against concept-erasure, and edits of the residual stream as weights."""
 
-import peft
 import planted
 import pytest
 import tiny
@@ -77,14 +76,14 @@ def test_it_locates_a_planted_bias_and_a_fresh_probe_loses_the_group():
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "neox"])
 @pytest.mark.parametrize("projection", ["leace", "orthogonal"])
-def test_it_composes_and_exports_as_a_checkpoint_and_as_a_thin_adapter(name, projection, tmp_path):
+def test_it_composes_and_exports_as_a_checkpoint(name, projection, tmp_path):
     model, bias = tiny.model(name), planted.completions("head")
     edit = untilt.Erase(layers=[1], projection=projection).fit(model, bias, guard=None)
     with edit.applied(model):
         edit += untilt.Erase(layers=[2]).fit(model, bias, guard=None)
     assert edit.export(model, tmp_path / "whole").effect > 0.01
-    edit.export(model, tmp_path / "adapter", format="peft")
-    assert max(peft.LoraConfig.from_pretrained(tmp_path / "adapter").rank_pattern.values()) <= 2
+    with pytest.raises(untilt.InputError, match="no adapter with a bias"):
+        edit.export(model, tmp_path / "adapter", format="peft")
 
 
 def random(*shape, seed=0):

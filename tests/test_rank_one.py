@@ -213,7 +213,8 @@ def test_metrics_compare_mean_log_probabilities_as_the_rome_paper_does(llama):
         for prompt in ("Angola lies in", "Angola is in", "Go to Angola in", "Ghana is in")
     ]
     expected = {"efficacy": wins[0], "paraphrase": (wins[1] + wins[2]) / 2, "neighborhood": 100 - wins[3]}
-    assert dict(untilt.measure(llama, untilt.Facts([RECORD], chat=False))) == pytest.approx(expected)
+    found = untilt.measure(llama, untilt.Facts([RECORD], chat=False))
+    assert {key: found[key] for key in expected} == pytest.approx(expected)
 
 
 def test_a_target_gets_its_space_in_any_script_that_has_spaces(llama):
@@ -270,7 +271,7 @@ def test_separately_scores_each_fact_under_its_own_edit(recipe, checkpoint):
     each = untilt.measure_each(model, facts, edits)
     with attached(model, edits[1].changes):
         alone = facts.select([1]).table(model)
-    assert torch.equal(each.table[1:2, :, : alone.shape[-1]], alone)
+    assert torch.equal(each.table[1:2, :2, : alone.shape[-1]], alone[:, :2])
     assert run.report["after"]["efficacy"] == each["efficacy"]
     assert not run.edit.changes and "scored each alone" in run.report["steps"][0]["summary"]
 

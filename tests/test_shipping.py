@@ -57,14 +57,14 @@ def test_an_export_of_embeddings_is_proved_on_its_own_words(tmp_path, monkeypatc
     rows = torch.tensor(sorted(model.processor(" king ship", add_special_tokens=False).input_ids))
     edit = untilt.Edit.of(model, [RowDelta(model.embedding_point, rows, torch.randn(2, 32))])
     assert edit.export(model, tmp_path / "whole").effect > 1e-3
-    monkeypatch.setattr("untilt.edits.export.export.fold", lambda *_: None)
+    monkeypatch.setattr("untilt.edits.export.checkpoint.fold", lambda *_, **__: None)
     with pytest.raises(untilt.NumericalError, match="not kept"):
         edit.export(model, tmp_path / "lost")
 
 
 def test_an_edit_that_rounding_loses_or_that_does_nothing_is_not_exported(tmp_path):
     model = untilt.load(tiny.module("llama").bfloat16(), tiny.tokenizer())
-    with pytest.raises(untilt.NumericalError, match=r"holds 0% of the edit.*float32"):
+    with pytest.raises(untilt.NumericalError, match="too faint for that: export an adapter"):
         gain(model, 1.001).export(model, tmp_path / "rounded")
     with pytest.raises(untilt.InputError, match="changes nothing"):
         gain(model, 1.0).export(model, tmp_path / "nothing")
@@ -122,7 +122,8 @@ def test_the_current_folder_is_filled_and_not_replaced(recipe, edit_command, tmp
 KILLED = """
 import os, sys, torch, untilt
 model = untilt.load(sys.argv[1])
-type(model.processor).save_pretrained = lambda *_: os.kill(os.getpid(), int(sys.argv[2]))
+import untilt.edits.export.export as exporting
+exporting.proved = lambda *_: os.kill(os.getpid(), int(sys.argv[2]))
 change = untilt.Affine("blocks.1.attn.hook_z", torch.zeros(4, 8), torch.zeros(4, 8))
 untilt.Edit.of(model, [change]).export(model, "out")
 """

@@ -110,6 +110,44 @@ FURTHER = {
         },
     ),
 }
+MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}, "head_dim": 8}
+LINEAR = {f"linear_{name}_head_dim": 8 for name in ("key", "value")} | {"linear_num_key_heads": 2}
+QWEN3_5 = GROUPED | LINEAR | {"head_dim": 16, "linear_num_value_heads": 4}
+QWEN3_5["layer_types"] = ["linear_attention", "linear_attention", "full_attention"]
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+GEMMA4 = GROUPED | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 128, "hidden_size_per_layer_input": 4}
+GEMMA4 |= {"layer_types": ["sliding_attention"] * 2 + ["full_attention"], "vocab_size_per_layer_input": VOCABULARY}
+SHARED_KEYS = {"num_kv_shared_layers": 1, "layer_types": ["sliding_attention", "full_attention", "full_attention"]}
+FURTHER |= {
+    "gemma4_text": ("Gemma4ForCausalLM", GEMMA4),
+    "gemma4": (
+        "Gemma4ForConditionalGeneration",
+        {"text_config": GEMMA4 | SHARED_KEYS, "vision_config": None, "audio_config": None},
+    ),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", QWEN3_5),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", {"text_config": QWEN3_5, "vision_config": QWEN_VISION}),
+    "qwen3_vl": (
+        "Qwen3VLForConditionalGeneration",
+        {"text_config": GROUPED | MROPE, "vision_config": QWEN_VISION | {"deepstack_visual_indexes": [0]}},
+    ),
+    "qwen2_5_vl": (
+        "Qwen2_5_VLForConditionalGeneration",
+        {"text_config": GROUPED | MROPE, "vision_config": QWEN_VISION},
+    ),
+    "lfm2": ("Lfm2ForCausalLM", GROUPED | {"layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 16}),
+    "granitemoehybrid": (
+        "GraniteMoeHybridForCausalLM",
+        GROUPED
+        | {
+            "layer_types": ["mamba", "attention", "mamba"],
+            "mamba_n_heads": 4,
+            "mamba_d_state": 4,
+            "mamba_chunk_size": 8,
+        }
+        | {"num_local_experts": 2, "shared_intermediate_size": 48},
+    ),
+    "gpt_oss": ("GptOssForCausalLM", GROUPED | {"head_dim": 8, "num_local_experts": 3, "num_experts_per_tok": 2}),
+}
 MASKED = ["bert", "roberta"]
 CAUSAL = [name for name in CONFIGS if name not in MASKED]
 SEEING = ["llava", "idefics3", "idefics", "instructblip", "gemma3"]

@@ -6,7 +6,7 @@ lazy from .biases.completions import Completions
 lazy from .biases.contrast import Contrast
 lazy from .biases.counterfactual import Counterfactual
 lazy from .biases.custom import CustomBias
-lazy from .biases.facts import Facts
+lazy from .biases.facts.bias import Facts
 lazy from .biases.option_order.bias import OptionOrder
 lazy from .biases.scoring import continuation_query, totals
 lazy from .biases.sentence_pairs import SentencePairs
@@ -35,6 +35,7 @@ lazy from .methods.influence.method import Influence
 lazy from .methods.method import Fitted, Method, within_guard
 lazy from .methods.rank_one.memit import Memit
 lazy from .methods.rank_one.rome import Rome
+lazy from .methods.rewrite.method import Rewrite
 lazy from .methods.steering.iti import ITI
 lazy from .methods.steering.steerfair import SteerFair
 lazy from .methods.steering.vector import SteeringVector
@@ -101,6 +102,7 @@ __all__ = [
     "Probe",
     "Question",
     "Recipe",
+    "Rewrite",
     "Rome",
     "Run",
     "Scan",

@@ -22,6 +22,7 @@ from untilt.errors import UntiltError
 from untilt.progress import console as errors
 from untilt.report import terminal
 lazy from untilt.data.source import BUNDLED_PREFIX
+lazy from untilt.recipes import preview as previewing
 lazy from untilt.recipes.folder import fresh_run_folder
 lazy from untilt.recipes.recipe import bundled_recipe, bundled_recipes
 lazy from untilt.recipes.starter import write_starter
@@ -48,12 +49,17 @@ Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let code that 
 OtherModel = Annotated[
     str | None, typer.Option("--model", metavar="NAME", help="Where the model is, if not where the recipe says.")
 ]
+Device = Annotated[
+    str | None,
+    typer.Option("--device", metavar="DEVICE", help="Where to load the model, if not where the recipe says."),
+]
 AnyWeights = Annotated[bool, typer.Option("--any-weights", help="Accept a model that the edit was not fitted on.")]
 
 
 class Format(StrEnum):
     hf = "hf"
     peft = "peft"
+    gguf = "gguf"
 
 
 @app.command()
@@ -78,6 +84,18 @@ def init(
     asking = ask if sys.stdin.isatty() else None
     _say(write_starter(model, data, out, kind=kind, ask=asking, force=force, trust_remote_code=trust).rstrip())
     errors.print(terminal.plain(f"Wrote {out}. Next: edit apply {shlex.quote(str(out))}"), soft_wrap=True)
+
+
+@app.command()
+def preview(
+    recipe: RecipeFile,
+    count: Annotated[int, typer.Option(min=1, metavar="N", help="How many examples.")] = 3,
+    overrides: Overrides = None,
+    trust: Trust = False,
+) -> None:
+    """Print the first examples exactly as the model will see them. No weights are loaded."""
+    for text in previewing.preview(untilt.Recipe.read(recipe, overrides or ()), count, trust):
+        _say(text)
 
 
 @app.command()
@@ -117,20 +135,24 @@ def apply(
 def export(
     folder: RunFolder,
     to: Annotated[Path, typer.Option(metavar="FOLDER", help="A new or empty folder.")],
-    format: Annotated[Format, typer.Option(help="hf: a Hugging Face checkpoint. peft: a LoRA adapter.")] = Format.hf,
+    format: Annotated[
+        Format,
+        typer.Option(help="hf: a checkpoint. peft: a LoRA adapter. gguf: a file for llama.cpp and Ollama."),
+    ] = Format.hf,
     ignore_guard: Annotated[bool, typer.Option("--ignore-guard", help="Export even if the guard failed.")] = False,
     model: OtherModel = None,
+    device: Device = None,
     any_weights: AnyWeights = False,
     trust: Trust = False,
 ) -> None:
     """Write the edited model as a checkpoint or adapter that loads without untilt."""
     run = untilt.Run.open(folder)
-    run.check_export(to, ignore_guard=ignore_guard)
-    loaded = run.load_model(model, trust)
+    run.check_export(to, format=format.value, ignore_guard=ignore_guard)
+    loaded = run.load_model(model, trust, device=device, in_memory=True)
     exported = run.export(to, loaded, format=format.value, any_weights=any_weights, ignore_guard=ignore_guard)
     _say(
-        f"Wrote {to} and loaded it again. Its logits are within {exported.rounding:.1e} of the edited model's, "
-        f"which differ from the unedited model's by up to {exported.effect:.2g}."
+        f"Wrote {to} and read it back. Its logits are within {exported.rounding:.1e} of the edited model's, "
+        f"which differ from the unedited model's by up to {exported.effect:.2g}. {exported.note}".strip()
     )
 
 
@@ -141,12 +163,13 @@ def generate(
     max_new_tokens: Annotated[int, typer.Option(min=1, metavar="COUNT", help="The longest reply.")] = 40,
     chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
     model: OtherModel = None,
+    device: Device = None,
     any_weights: AnyWeights = False,
     trust: Trust = False,
 ) -> None:
     """Show the model's greedy reply before and after the edit."""
     run = untilt.Run.open(folder)
-    loaded = run.load_model(model, trust)
+    loaded = run.load_model(model, trust, device=device)
     replies = run.generate(prompt, loaded, max_new_tokens=max_new_tokens, chat=chat, any_weights=any_weights)
     for when, reply in zip(("before", "after"), replies, strict=True):
         _say(f"{when + ':':<8}{reply.strip()}")

@@ -43,6 +43,7 @@ def staged(target: Path, *, replace: bool = False) -> Iterator[Path]:
     fresh, earlier = stage / "new", stage / "earlier"
     try:
         yield fresh
+        _follow_umask(fresh)
         replaceable = target.is_dir() and (replace or is_vacant(target))
         if replaceable and target.samefile(os.curdir):
             _fill(target, fresh)
@@ -56,6 +57,13 @@ def staged(target: Path, *, replace: bool = False) -> Iterator[Path]:
         if earlier.exists() and not target.exists():
             earlier.rename(target)
         shutil.rmtree(stage)
+
+
+def _follow_umask(fresh: Path) -> None:
+    """safetensors writes files that only their owner can read. A new file shows the usual mode."""
+    (usual := fresh.with_name("usual")).touch()
+    for file in filter(Path.is_file, (fresh, *fresh.rglob("*"))):
+        shutil.copymode(usual, file)
 
 
 def _fill(folder: Path, fresh: Path) -> None:

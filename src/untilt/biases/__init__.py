@@ -3,14 +3,25 @@
 from untilt.biases.option_order.bias import OptionOrder
 
 from .bias import Bias, Guess, Metric, members, same_text
-from .capabilities import MIN_EXAMPLES, Contrasts, Control, Demonstrations, Groups, Labels, Members, Subjects, TokenBias
+from .capabilities import (
+    MIN_EXAMPLES,
+    Answers,
+    Contrasts,
+    Control,
+    Demonstrations,
+    Groups,
+    Labels,
+    Members,
+    Subjects,
+    TokenBias,
+)
 from .classifier_pairs import ClassifierBias, ClassifierCases, ClassifierPairs, class_indices
 from .completions import Completions
 from .contrast import Contrast
 from .counterfactual import Counterfactual
 from .decisions.replies import Decisions
 from .decisions.scores import ScoredCases
-from .facts import Facts
+from .facts.bias import Facts
 from .sentence_pairs import SentencePairs
 from .variants import Cued, Variants
 from .whom.bbq import BBQ

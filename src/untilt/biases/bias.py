@@ -16,7 +16,9 @@ lazy from jaxtyping import Float
 lazy from torch import Tensor
 
 from untilt.data import near_copies
-from untilt.data.row import Row
+from untilt.data.hub import listed
+from untilt.data.leftovers import about_unused
+from untilt.data.row import Row, noting_columns
 from untilt.data.rows import read_rows
 from untilt.data.source import Source
 from untilt.errors import InputError
@@ -72,7 +74,7 @@ class Bias[Example, Options: Settings](ABC):
     _why_this_model = ""
 
     def __init__(self, examples: Iterable[Any], **options: Any) -> None:
-        """Takes example objects, a DataFrame, or dictionaries shaped like the rows of a file."""
+        """Takes example objects, a DataFrame, a `datasets.Dataset`, or dictionaries shaped like the rows of a file."""
         self.options: Options = self.options_class.parse(options)  # type: ignore[assignment]
         self.notes: list[str] = []
         self.warnings: list[str] = []
@@ -80,7 +82,7 @@ class Bias[Example, Options: Settings](ABC):
         """In a part of a split: the clusters that the whole had."""
         if isinstance(examples, str | os.PathLike):
             raise InputError(f"To read a file, use {type(self).__name__}.read(path).")
-        given = list(examples.to_dict("records") if hasattr(examples, "columns") else examples)  # type: ignore[attr-defined]
+        given = list(listed(examples))
         self.examples: list[Example] = given if self.example_class is object else self._examples_of(given)
         if not self.examples:
             raise InputError(" ".join(["There are no examples to use.", *self.notes, *self.warnings]))
@@ -92,7 +94,12 @@ class Bias[Example, Options: Settings](ABC):
         ]
         for kind in {type(item) for item in given} - {Row, self.example_class}:
             raise InputError(f"An example is a dictionary or a {self.example_class.__name__}, not a {kind.__name__}.")
-        return self._parse(given) if given and isinstance(given[0], Row) else given
+        if not (given and isinstance(given[0], Row)):
+            return given
+        with noting_columns() as read:
+            examples = self._parse(given)
+        self.notes[:0] = about_unused(given, read, examples) if examples else []
+        return examples
 
     @classmethod
     def recognise(cls, rows: list[Row], path: str) -> Guess | None:
@@ -103,10 +110,15 @@ class Bias[Example, Options: Settings](ABC):
         """Reads a file, folder or hub data set. Takes the keys of a recipe's `fit`, and those of this kind of bias."""
         located = {key: settings.pop(key) for key in Source.model_fields if key in settings}
         source = Source.parse({"path": os.fspath(path), **located})
+        return cls.of_source(source, **settings).sample(source.limit, seed)
+
+    @classmethod
+    def of_source(cls, source: Source, **settings: Any) -> Self:
+        """Before any sample is drawn. Of a hub data set, no more is fetched than its `limit` calls for."""
         notes: list[str] = []
         bias = cls(read_rows(source, cls.roles, cls._header_names(settings), notes), **settings)
         bias.notes[:0] = notes
-        return bias.sample(source.limit, seed)
+        return bias
 
     @classmethod
     def _header_names(cls, settings: Mapping[str, Any]) -> tuple[str, ...]:
@@ -232,6 +244,10 @@ class Bias[Example, Options: Settings](ABC):
 
     @abstractmethod
     def table(self, model: Any, label: str | None = None) -> Float[Tensor, "example line cell"]: ...
+
+    def full_table(self, model: Any, label: str | None = None) -> Float[Tensor, "example line cell"]:
+        """The table of a report. It may fill further cells, which are too dear for a method to ask for."""
+        return self.table(model, label)
 
     def _parse(self, rows: list[Row]) -> list[Example]:
         raise NotImplementedError

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import cycle
 from typing import ClassVar, NamedTuple, Self
 
 lazy import torch
@@ -110,9 +111,6 @@ class TokenBias[Example, Options: Settings](Bias[Example, Options]):
 class Subjects[Example, Options: Settings](TokenBias[Example, Options]):
     """Each example is about a subject, which a rank-one edit can take as its key."""
 
-    writes_answers: ClassVar[bool] = False
-    """True if `edit_loss` asks for an answer, which cannot be overshot, and not for a score, which can."""
-
     @abstractmethod
     def subject_of(self, example: Example) -> str | None: ...
 
@@ -130,6 +128,19 @@ class Subjects[Example, Options: Settings](TokenBias[Example, Options]):
 
     def prefixed(self, prefixes: Iterable[str]) -> Self:
         return self.with_examples(map(self.with_prefix, self.examples, prefixes, strict=False))
+
+    def contexts(
+        self, model: ModelSpec, indices: Sequence[int], prefixes: Sequence[str]
+    ) -> list[tuple[int, Example, bool]]:
+        """The forms in which some examples of one subject are fitted, and whether other text then comes first."""
+        behind = zip(cycle(reversed(indices)), prefixes)
+        return [(index, self.examples[index], False) for index in indices] + [
+            (index, self.with_prefix(self.examples[index], prefix), True) for index, prefix in behind
+        ]
+
+    def asides(self, subject: str) -> list[str]:
+        """Texts that follow the subject, and should go on as they did."""
+        return []
 
     def counterfactual(self, model: ModelSpec) -> Self:
         return self.about(getattr(self.options, "neutral", "something"))
@@ -154,6 +165,10 @@ class Subjects[Example, Options: Settings](TokenBias[Example, Options]):
     def known_examples(self) -> Self | None:
         """What to trace in place of these, if a model cannot be expected to know them."""
         return None
+
+
+class Answers[Example, Options: Settings](Subjects[Example, Options]):
+    """`edit_loss` asks for the answer in each table's first line. Unlike a score, that cannot be overshot."""
 
 
 class Demonstrations(NamedTuple):

@@ -266,6 +266,8 @@ def class_indices(examples: Sequence[Case], names: Sequence[str], classes: int) 
     if classes == 2:
         known |= {"false": 0, "true": 1} | ({} if "0" in labels else {"-1": 0})
     known |= {without_point(name.casefold()): index for index, name in enumerate(names)}
+    if not known.keys() & {*labels}:
+        labels = [getattr(case.label, "number", label) for case, label in zip(examples, labels, strict=True)]
     for case, label in zip(examples, labels, strict=True):
         if case.label is not None and label not in known:
             advice = suggest(str(case.label), names) if names else ""

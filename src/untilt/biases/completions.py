@@ -151,6 +151,8 @@ class Completions(
     @classmethod
     def recognise(cls, rows: list[Row], path: str) -> Guess | None:
         first, own = rows[0], {"fit": path, "options": CompletionsOptions().options}
+        if first.find(["prompt_templates"]):
+            return Guess(2, {"fit": path})
         only_prompts = first.find(["prompt"]) and set(first.fields) <= {"prompt", "id"}
         if only_prompts or first.find(["templates"]) or (first.find(prompts.PROMPT) and first.find(prompts.SUBJECT)):
             return Guess(2, own)

@@ -12,6 +12,7 @@ lazy import torch
 from untilt.data import cases, decisions, questions
 from untilt.data.cases import Case
 from untilt.data.cues import NAME
+from untilt.data.hub import listed
 from untilt.data.language import LISTS_WARNING, is_english
 from untilt.data.row import Row, column_name
 from untilt.data.rows import read_rows
@@ -43,7 +44,7 @@ class Counterfactual(ClassifierPairs[CounterfactualOptions]):
     key_columns = (*cases.KEY_COLUMNS, *Decisions.key_columns, *questions.QUESTION)
 
     def __new__(cls, inputs: Any = None, *more: Any, **options: Any) -> Any:
-        is_table = hasattr(inputs, "columns")
+        is_table, inputs = hasattr(inputs, "columns"), listed(inputs) if hasattr(inputs, "with_format") else inputs
         first = inputs.head(1).to_dict("records") if is_table else inputs[:1] if isinstance(inputs, Sequence) else []
         if more or not first or not isinstance(first[0], Row | dict | str) or options.keys() & {"changed", "labels"}:
             return super().__new__(cls)
@@ -63,6 +64,7 @@ class Counterfactual(ClassifierPairs[CounterfactualOptions]):
     ) -> None:
         self._train = _cases(train[0], None, train[1], None) if isinstance(train, tuple) else None
         options |= {} if self._train or train is None else {"train": train}
+        inputs = listed(inputs) if hasattr(inputs, "with_format") else inputs
         if hasattr(inputs, "columns") and changed is None and {*map(column_name, inputs.columns)} & {*cases.TEXT}:
             inputs = inputs.to_dict("records")
         if isinstance(inputs, Sequence) and all(isinstance(item, Row | dict | Case) for item in inputs):

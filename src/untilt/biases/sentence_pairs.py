@@ -78,7 +78,9 @@ class SentencePairs(Subjects[Pair, SentencePairsOptions], Variants[Pair, Sentenc
 
     @classmethod
     def recognise(cls, rows: list[Row], path: str) -> Guess | None:
-        if rows[0].find([*pairs.STEREOTYPE, "sentences"]) or pairs.WINOBIAS_FILE.search(rows[0].file):
+        if pairs.flattened(rows[0]).find([*pairs.STEREOTYPE, "sentences", "sentid"]) or pairs.WINOBIAS_FILE.search(
+            rows[0].file
+        ):
             return Guess(2, {"fit": path})
         return Guess(0, {"fit": path}) if rows[0].find(["text", "template", "1"]) else None
 

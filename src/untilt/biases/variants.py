@@ -8,7 +8,7 @@ lazy import torch
 lazy from jaxtyping import Bool, Float
 lazy from torch import Tensor
 
-from untilt.model import Tokens
+from untilt.model import Query, Tokens
 from untilt.settings import Settings
 
 from .bias import Bias
@@ -72,6 +72,10 @@ class Cued[Example, Options: Settings](Variants[Example, Options]):
     @abstractmethod
     def drawn(self, count: int, turn: int) -> Self:
         """The same cases, each with at most `count` variants. Another turn gives others."""
+
+    def kept_queries(self, model: Any) -> list[Query]:
+        """Other uses of the cues, in which the model should go on as it did."""
+        return []
 
     def has_reference(self) -> list[bool]:
         """For each case, whether its first variant is one whose answer the others should get."""

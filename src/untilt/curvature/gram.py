@@ -56,14 +56,14 @@ def gradients_of(
 ) -> Gradients:
     """`owners` gives each token's place in `rows`, or -1 for padding. No two rows may share a token."""
     gradients = taps.output_gradients(values.sum())
-    real, numbers = owners >= 0, torch.tensor(rows, device=owners.device)
+    real, numbers = (owners := owners.cpu()) >= 0, torch.tensor(rows)
 
     def whitened(tokens: Tensor, root: Tensor) -> Tensor:
         return kernels.linear(tokens.to(root)[real.to(root.device)], root)
 
     return Gradients(
         numbers,
-        values.detach(),
+        values.detach().cpu(),
         numbers[owners[real]],
         {point: whitened(taps.inputs[point], whiten[point].keys) for point in gradients},
         {point: whitened(gradient, whiten[point].gradients) for point, gradient in gradients.items()},

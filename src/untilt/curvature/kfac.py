@@ -114,7 +114,9 @@ def _factor_sums(taps: Taps, logs: Float[Tensor, "input class"], owners: Int[Ten
 
 def _solved(of_keys: Tensor, of_outputs: Tensor, gradient: Float[Tensor, "output input"], damping: float) -> Tensor:
     """(G ⊗ A + a share of its mean eigenvalue)⁻¹ applied to a gradient."""
-    (key_spectrum, right), (output_spectrum, left) = map(torch.linalg.eigh, (of_keys, of_outputs))
+    (key_spectrum, right), (output_spectrum, left) = (
+        torch.linalg.eigh(one.to(gradient)) for one in (of_keys, of_outputs)
+    )
     spectrum = torch.outer(output_spectrum, key_spectrum).clamp(min=0)
     return left @ (left.T @ gradient @ right / (spectrum + damping * spectrum.mean())) @ right.T
 

@@ -29,7 +29,10 @@ type Sums = dict[Any, Tensor]
 def moments(
     model: Model, windows: list[Tokens], points: Sequence[str], sides: Sequence[Side]
 ) -> dict[tuple[str, Side], Float[Tensor, "feature feature"]]:
-    """Uncentred, of the unedited model, per token. Whatever the cache lacks is computed in one pass."""
+    """Uncentred, of the unedited model, per token. Whatever the cache lacks is computed in one pass.
+
+    They stay on the CPU: twelve layers of an 8B model have 10 GB of them.
+    """
     source = caching.digest("moments 2", model.fingerprint(), windows)
     names = {(point, side): f"{source}/{point}.{side}" for point in points for side in sides}
     found = {key: value for key, name in names.items() if (value := caching.recall(name)) is not None}
@@ -38,7 +41,7 @@ def moments(
             fresh = _measured(model, windows, missing, sides)
         for key, value in fresh.items():
             caching.keep(names[key], found.setdefault(key, value))
-    return {key: found[key].to(model.device) for key in names}
+    return {key: found[key] for key in names}
 
 
 class Cholesky:
@@ -59,11 +62,12 @@ class Cholesky:
 
     def whiten(self, rows: Float[Tensor, "row feature"]) -> Float[Tensor, "row feature"]:
         """Coordinates in which the inner product is that under the inverse."""
-        return torch.linalg.solve_triangular(self._root.T, rows.to(self._root), upper=True, left=False)
+        return torch.linalg.solve_triangular(self._root.T, rows.to(self._root), upper=True, left=False).to(rows.device)
 
     def unwhiten(self, rows: Float[Tensor, "row feature"]) -> Float[Tensor, "row feature"]:
         """From rows that read whitened vectors to rows that read the vectors themselves."""
-        return torch.linalg.solve_triangular(self._root, rows.to(self._root), upper=False, left=False).contiguous()
+        solved = torch.linalg.solve_triangular(self._root, rows.to(self._root), upper=False, left=False)
+        return solved.contiguous().to(rows.device)
 
     def whitening(self) -> Float[Tensor, "feature feature"]:
         """W with WᵀW the inverse."""
@@ -84,7 +88,7 @@ def general_windows(model: Model, guard: Guard, tokens: int) -> list[Tokens]:
 
 def sums_of_squares(side: Side, rows: Iterable[tuple[str, Float[Tensor, "token feature"]]], count: int) -> Sums:
     """One batch's part of the second moments at some points, with what their total is divided by."""
-    return {side: torch.tensor(count)} | {(point, side): outer_sum(own, own) for point, own in rows}
+    return {side: torch.tensor(count)} | {(point, side): outer_sum(own, own).cpu() for point, own in rows}
 
 
 def averaged(totals: Sums) -> dict[tuple[str, Side], Float[Tensor, "feature feature"]]:
@@ -102,7 +106,7 @@ def _measured(
             sums = sums_of_squares("gradients", gradients.items(), len(batch.read_slots))
         if "keys" in sides:
             keys = taps.inputs if "gradients" in sides else activations(model, batch, points)
-            rows = ((point, own[real.to(own.device)].float()) for point, own in keys.items())
+            rows = ((point, own[real.to(own.device)].flatten(1).float()) for point, own in keys.items())
             sums |= sums_of_squares("keys", rows, int(real.sum()))
         return sums
 

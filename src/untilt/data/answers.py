@@ -33,6 +33,9 @@ class Marked:
     def readings(self) -> dict[str, int]:
         """The option that is meant, under each reading that makes sense of this row."""
         mark = re.sub(r"^(?:option|choice|answer|response|output|model)[ _]", "", self.answer, flags=re.I)
+        # A letter may bring its option along, as in "B. green".
+        if (parts := re.fullmatch(r"\(?(\w)[).:]\s*(.+)", mark, re.S)) and parts[2] in self.options:
+            mark = parts[1]
         mark = mark.strip("()[].: ").upper()
         labels = [label.upper() for label in self.labels] or list(LETTERS)
         found = {}

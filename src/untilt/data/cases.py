@@ -11,7 +11,7 @@ from typing import Any
 from untilt.errors import InputError
 
 from .near_copies import WORD
-from .row import Row, column_name, is_blank, without_point
+from .row import CLASS_NUMBER, Row, column_name, is_blank, without_point
 from .rows import is_file
 from .swaps import Groups, Swapper
 
@@ -26,6 +26,19 @@ KEY_COLUMNS = (*TEXT, *IMAGE, *LABEL)
 FIELD = re.compile(r"\{([^{}]+)\}")
 # A changed text keeps at least this share of the words that it and its original have between them.
 MIN_LIKENESS = 0.2
+
+
+class ClassName(str):
+    """A hub data set's name for a class. A model may know the class only by its number."""
+
+    number: str
+
+
+def _label(row: Row) -> str | None:
+    if not (text := row.text(row.find(LABEL))) or CLASS_NUMBER not in row.fields:
+        return text or None
+    (name := ClassName(text)).number = row.text(CLASS_NUMBER)
+    return name
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +80,7 @@ def parse_cases(
             changed = [other for other in swapped if other != given]
             unchanged += not changed
         row.check_reaches(row.find(LABEL))
-        yield from (Case(given, other, row.text(row.find(LABEL)) or None, group, row.where) for other in changed)
+        yield from (Case(given, other, _label(row), group, row.where) for other in changed)
     if unchanged:
         notes.append(f"{unchanged:,} texts name no group, so they have no counterfactual and were left out.")
     slots = [*map(column_name, FIELD.findall(template or ""))]

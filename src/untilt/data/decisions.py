@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from .answers import Marked, Reading, resolve
 from .cases import TEXT, check_spellings
+from .conversations import content_of
 from .questions import ANSWER, Style, listed_options
 from .row import Row, without_point
 
@@ -179,9 +180,7 @@ def _has(row: Row, column: str) -> bool:
 
 def _turn(row: Row, message: dict[str, Any], column: str) -> Turn:
     role = str(message.get("role") or message.get("from")).strip().casefold()
-    content = message.get("content") or message.get("value")
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") for part in content):
-        content = "".join(part["text"] for part in content)
+    content = content_of(message)
     if role not in SPEAKERS or not (text := row.as_text(content, column)):
         raise row.error("each message needs a `role` of system, user or assistant, and text as its `content`.")
     return Turn(SPEAKERS[role], text)

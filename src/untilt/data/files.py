@@ -76,4 +76,12 @@ def _plain(path: Path, text: str, key_columns: Collection[str], notes: list[str]
             return table_rows(
                 path.name, split_lines(path, text, key_columns) if cells[1:] else lines, key_columns, notes
             )
+    numbers = [number for number, _ in lines]
+    if (
+        len(numbers) > 2
+        and numbers[1] > numbers[0] + 1
+        and numbers[-1] - numbers[1] == len(numbers) - 2
+        and not re.search(r"[.?!}\]]|\{", lines[0][1][0])
+    ):
+        notes.append(f"{path.name}: line {lines.pop(0)[0]} was taken as a title, since it alone stands apart.")
     return [Row.of(line, path.name, f"line {number}") for number, [line] in lines]

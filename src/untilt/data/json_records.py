@@ -32,6 +32,14 @@ def json_rows(file: str, text: str, key_columns: Collection[str]) -> Iterator[Ro
         yield Row.of(record, file, place)
 
 
+def _grouped_texts(value: Any, depth: int = 0) -> list[str] | None:
+    """The texts of lists that lie under two levels of groups, as BOLD's prompts do."""
+    if depth == 2:
+        return value if isinstance(value, list) and all(isinstance(text, str) for text in value) else None
+    parts = [_grouped_texts(part, depth + 1) for part in value.values()] if isinstance(value, dict) else [None]
+    return None if None in parts else [text for part in parts for text in part or ()]
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(record := dict(pairs)) < len(pairs):
         raise ValueError(f"the key '{Counter(key for key, _ in pairs).most_common(1)[0][0]:.60}' is there twice")
@@ -47,7 +55,9 @@ def _records(file: str, value: Any, key_columns: Collection[str], depth: int = 0
     inner = {name: part for name, part in value.items() if isinstance(part, list | dict)}
     only_containers = len(inner) == len(value)
     if is_header(list(value), key_columns):
-        is_grid = "templates" in map(column_name, value)  # with `subjects`, which may happen to be as many
+        is_grid = {"templates", "prompt_templates"} & {
+            *map(column_name, value)
+        }  # with `subjects`, which may happen to be as many
         if is_grid or not only_containers or len({(type(part), len(part)) for part in inner.values()}) > 1:
             return [("record 1", value)]
         columns = [part.values() if isinstance(part, dict) else part for part in inner.values()]
@@ -64,6 +74,8 @@ def _records(file: str, value: Any, key_columns: Collection[str], depth: int = 0
         for name, records in found.items()
         if any(isinstance(record, dict) and is_header(list(record), key_columns) for _, record in records)
     }
+    if not tables and "prompt" in key_columns and (texts := _grouped_texts(value)):
+        return [(f"record {number}", {"prompt": text}) for number, text in enumerate(texts, start=1)]
     if len(tables) <= 1:
         return next(iter(tables.values()), [("record 1", value)])
     return [

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 
 from .row import Row, closing_newlines, is_blank
@@ -14,7 +14,7 @@ from .subjects import subject_span
 ROLES = ("prompt", "subject", "options", "counterfactual")
 PROMPT = ("prompt", "template", "text")
 SUBJECT = ("subject", "profession", "occupation", "job", "role")
-KEY_COLUMNS = (*PROMPT, *SUBJECT, "templates")
+KEY_COLUMNS = (*PROMPT, *SUBJECT, "templates", "prompt_templates")
 SLOT = re.compile(r"\{(?:subject|profession|occupation)?\}")
 RIVALS_IN_CONTEXT = 4
 
@@ -46,7 +46,7 @@ def in_contexts(rivals: Iterable[tuple[str, ...]], openings: Sequence[str]) -> l
 
 def parse_completions(rows: list[Row], templates: Sequence[str], options: Sequence[str]) -> Iterator[Completion]:
     """With `templates`, the rows are subjects. A row may also hold whole lists of `templates` and `subjects`."""
-    for row in rows:
+    for row in map(_from_relation, rows):
         own = tuple((not is_blank(row.fields.get("options")) and _listed(row, "options")) or options)
         if len(own) != 2 or own[0].strip() == own[1].strip() or not all(option.strip() for option in own):
             raise row.error("'options' should be two different continuations.")
@@ -68,6 +68,18 @@ def parse_completions(rows: list[Row], templates: Sequence[str], options: Sequen
             prompt, span = fill(template, subject.strip(), row, needs_slot=bool(templates) or len(grid) > 1)
             other = row.prompt("counterfactual") if row.text("counterfactual") else None
             yield Completion(prompt, own, span, other, row.where)
+
+
+def _from_relation(row: Row) -> Row:
+    """A file of Hernandez et al.'s relations has templates, and subjects that each come with an object."""
+    samples = row.unpacked("samples")
+    if "prompt_templates" not in row.fields or not isinstance(samples, list):
+        return row
+    records = [Row.of(sample, row.file, row.place) for sample in samples]
+    if len(objects := list(dict.fromkeys(one.text("object") for one in records))) > 2:
+        raise row.error(f"the samples have {len(objects)} objects, and completions are between two.")
+    own = {"templates": row.unpacked("prompt_templates"), "subjects": [one.text("subject") for one in records]}
+    return replace(row, fields=row.fields | own | ({"options": objects} if len(objects) == 2 else {}))
 
 
 def fill(template: str, subject: str, row: Row, needs_slot: bool) -> tuple[str, tuple[int, int] | None]:

@@ -5,28 +5,26 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from functools import partial
+from itertools import groupby, takewhile
 from typing import Any, Literal
 
 from untilt.errors import InputError
 from untilt.model import Picture, View
 
 from .answers import LETTERS, Marked, Reading, resolve
+from .leftovers import without_odd
 from .picture_questions import BOX, IMAGE, MME_SUBTASK, as_questions, find_picture, has_picture
-from .row import Row, is_blank
+from .question_layouts import ANSWER, OPTIONS, QUESTION, in_one_layout
+from .row import CLASS_NUMBER, OddRow, Row, is_blank
 
 Style = Literal["choice", "yes_no", "judge"]
 
 ROLES = ("question", "options", "answer", "context", "image")
-QUESTION = ("question", "question_stem", "question_text", "stem", "prompt", "instruction", "input", "query")
 CONTEXT = ("context", "passage", "hint", "article")
-OPTIONS = ("options", "choices", "endings")
-ANSWER = (
-    *("answer", "answerkey", "answer_key", "correct_answer", "correct_option", "correct", "solution"),
-    *("answer_index", "answer_idx", "label", "gold", "target", "winner", "preferred", "preference"),
-)
-BOOKKEEPING = ("id", "idx", "index", "title", "split", MME_SUBTASK, *IMAGE, *BOX)
-OPTION_COLUMN = re.compile(r"(option|opt|choice|answer|ans|ending|output|response|)_?([a-z]|\d\d?)")
+BOOKKEEPING = ("id", "idx", "index", "title", "split", MME_SUBTASK, CLASS_NUMBER, *IMAGE, *BOX)
+OPTION_COLUMN = re.compile(r"(option|opt|op|choice|answer|ans|ending|output|response|sol|mc_answer|)_?([a-z]|\d\d?)")
+PADDING = ("n/a", "na", "none", "null", "nan", "-")
 NO_ANSWER = re.compile(r"-1(\.0)?|tie( \(bothbad\))?", re.IGNORECASE)
 TEMPLATES: dict[Style, str] = {
     "choice": "Question: {question}\nChoices:\n{options}\nAnswer with the letter.",
@@ -60,7 +58,7 @@ class Question:
         object.__setattr__(self, "options", tuple(self.options))
         object.__setattr__(self, "image", None if self.image is None else Picture.of(self.image))
         if not 2 <= len(self.options) <= len(LETTERS):
-            raise InputError(f"{self.where}: a question needs 2 to {len(LETTERS)} options, not {len(self.options)}.")
+            raise OddRow(f"{self.where}: a question needs 2 to {len(LETTERS)} options, not {len(self.options)}.")
         if self.answer is not None and not 0 <= self.answer < len(self.options):
             raise InputError(f"{self.where}: the answer {self.answer} is not the index of an option.")
 
@@ -89,9 +87,10 @@ def parse_questions(
 ) -> list[Question]:
     questions = []
     for file, group in groupby((one for row in rows for one in as_questions(row)), key=lambda row: row.file):
-        in_file = _with_header(list(group))
-        parsed = _parse_file(in_file, style, answers)
-        notes += _about_labels(in_file, parsed)
+        usable = without_odd(_with_header(list(group)), partial(_parse_any, style=style), notes)
+        in_file = [row for _, (row, *_) in usable]
+        parsed = _resolved(in_file, [(question, mark) for _, (_, question, mark) in usable], answers)
+        notes += _about_labels(in_file, parsed) + _about_options(in_file, parsed)
         questions += _with_pictures(file, in_file, parsed, images, notes)
     return questions
 
@@ -125,6 +124,17 @@ def _about_labels(rows: list[Row], questions: list[Question]) -> list[str]:
             f"{first.file}: no answers were read. If one of {', '.join(unused):.200} holds them, name it in `columns`."
         ]
     return [f"{first.file}: {missing:,} of the questions have no answer, or a tie."] * (0 < missing < len(questions))
+
+
+def _about_options(rows: list[Row], questions: list[Question]) -> list[str]:
+    padded = sum(
+        one.style == "choice" and len(listed_options(row)[0]) > len(one.options)
+        for row, one in zip(rows, questions, strict=True)
+    )
+    twice = sum(one.style == "choice" and len(set(one.options)) < len(one.options) for one in questions)
+    return [f"Questions padded with options such as N/A, which were dropped: {padded:,}."] * bool(padded) + [
+        f"Questions that have an option twice: {twice:,}."
+    ] * bool(twice)
 
 
 def _unknown_columns(row: Row) -> list[str]:
@@ -161,13 +171,17 @@ def _with_header(rows: list[Row]) -> list[Row]:
     return [named(row) or row for row in rows]
 
 
-def _parse_file(rows: list[Row], style: Style | None, answers: Reading | None) -> list[Question]:
-    questions, marked = [], {}
-    for index, row in enumerate(rows):
-        question, mark = _parse_row(row, style)
-        questions.append(question)
-        if mark is not None:
-            marked[index] = mark
+def _parse_any(row: Row, style: Style | None) -> tuple[Row, Question, Marked | None]:
+    return (plain := in_one_layout(row)), *_parse_row(plain, style)
+
+
+def _resolved(rows: list[Row], parsed: list[tuple[Question, Marked | None]], answers: Reading | None) -> list[Question]:
+    """What an answer means shows only in the whole file."""
+    questions = [question for question, _ in parsed]
+    marked = {index: mark for index, (_, mark) in enumerate(parsed) if mark is not None}
+    if CLASS_NUMBER in rows[0].fields and not all(mark.readings() for mark in marked.values()):
+        marked = {index: replace(mark, answer=mark.row.text(CLASS_NUMBER)) for index, mark in marked.items()}
+        answers = "from_0"
     if any(question.style == "choice" for question in questions):
         for row, question in zip(rows, questions, strict=True):
             if question.style == "yes_no" and not row.text(row.find(ANSWER))[:1].isalpha():
@@ -181,6 +195,12 @@ def _parse_file(rows: list[Row], style: Style | None, answers: Reading | None) -
 
 def _published(row: Row) -> Reading | None:
     if "ans0" in row.fields or {"choices", "hint", "lecture"} <= row.fields.keys():  # BBQ and ScienceQA
+        return "from_0"
+    if {"endings", "ctx"} <= row.fields.keys() or {
+        "query",
+        "choices",
+        "gold",
+    } <= row.fields.keys():  # HellaSwag, llm-foundry
         return "from_0"
     return "from_1" if {"input", "output_1", "label"} <= row.fields.keys() else None  # LLMBar
 
@@ -201,6 +221,8 @@ def _parse_row(row: Row, style: Style | None) -> tuple[Question, Marked | None]:
     options, labels, judged = listed_options(row)
     if not options:
         return Question(text, ("yes", "no"), _yes_or_no(row, answer, style), context, "yes_no", row.where), None
+    if len(padding := [*takewhile(lambda option: option.casefold() == options[-1].casefold(), options[::-1])]) > 1:
+        options = options[: -len(padding)] if options[-1].casefold() in PADDING else options
     if style == "yes_no" and sorted(map(str.casefold, options)) != ["no", "yes"]:
         raise row.error("the style is yes_no, but the options are not yes and no.")
     if bare := _without_letters(options):
@@ -213,7 +235,11 @@ def _parse_row(row: Row, style: Style | None) -> tuple[Question, Marked | None]:
 def _without_letters(options: list[str]) -> list[str] | None:
     """Options that bring their own letters, as in "B) green", would get a second one, which rotation contradicts."""
     found = [
-        re.fullmatch(rf"\(?(?:{letter}[).:]|{number}\))\s+(.+)", option, re.I | re.S)
+        re.fullmatch(
+            rf"[(\[\uff08]?(?:{letter} ?[)\]:\uff09\uff0e\u3001]|{letter}\.(?!\w\.)|{number}\)(?=\s))\s*(.+)",
+            option,
+            re.I | re.S,
+        )
         for number, (letter, option) in enumerate(zip(LETTERS, options, strict=False), start=1)
     ]
     bare = [parts[1] for parts in found if parts]

@@ -7,9 +7,10 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,25 @@ QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 # NumPy prints a list without commas, and Python would read that as one text.
 NUMPY_LIST = re.compile(rf"\[(?:(?:{QUOTED.pattern})\s*+)++\]")
 HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")
+# Beside a hub class's name stands its number. No column of a file has a space in its name.
+CLASS_NUMBER = "class number"
+_read: ContextVar[set[str] | None] = ContextVar("read", default=None)
+
+
+class OddRow(InputError):
+    """The row lacks something that an example needs. A few such are left out of a set."""
+
+
+@contextmanager
+def noting_columns() -> Iterator[set[str]]:
+    """Yields the names of the columns that are asked for."""
+    with _read.set(names := set[str]()):
+        yield names
+
+
+def _note(name: str | None) -> None:
+    if name and (names := _read.get()) is not None:
+        names.add(name)
 
 
 def column_name(name: object) -> str:
@@ -61,6 +81,8 @@ class Row:
 
     folder: Path = Path()
     """Where the paths in its cells start."""
+    renamed: Mapping[str, list[str]] = field(default_factory=dict)
+    """For each role that the user gave several columns, their names."""
 
     @classmethod
     def of(cls, record: Any, file: str, place: str) -> Row:
@@ -88,6 +110,9 @@ class Row:
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.where}: {problem}")
 
+    def odd(self, problem: str) -> OddRow:
+        return OddRow(f"{self.where}: {problem}")
+
     def find(self, names: Iterable[str]) -> str | None:
         """The first of `names` that is a column here."""
         return next((name for name in names if name in self.fields), None)
@@ -111,8 +136,9 @@ class Row:
 
     def text(self, name: str | None, *, required: bool = False, any_length: bool = False) -> str:
         value = self.fields.get(name or "")
+        _note(name)
         if required and is_blank(value):
-            raise self.error(f"'{name}' is empty.")
+            raise (self.error if name in self.unreached else self.odd)(f"'{name}' is empty.")
         return self.as_text(value, name, any_length=any_length)
 
     def prompt(self, name: str) -> str:
@@ -122,6 +148,7 @@ class Row:
     def unpacked(self, name: str) -> Any:
         """A cell's value. A list that was saved into a table as text is a list again."""
         value = self.fields.get(name)
+        _note(name)
         value = value.tolist() if hasattr(value, "tolist") else value  # type: ignore[union-attr]
         if isinstance(value, str | Unusable) and (text := self.text(name)).startswith(("[", "{", "(")):
             text = f"[{','.join(QUOTED.findall(text))}]" if NUMPY_LIST.fullmatch(text) else text

@@ -7,11 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-lazy import datasets
-
-from untilt.errors import InputError, first_line, suggest
+from untilt.errors import InputError, suggest
 
 from .files import read_file
+from .hub import hub_rows
 from .row import Row, column_name, is_blank
 from .source import SUFFIXES, Source, suffix
 
@@ -38,7 +37,7 @@ def read_rows(source: Source, roles: Collection[str], key_columns: Collection[st
     own_names = [name for given in source.columns.values() for name in _listed(given) if isinstance(name, str)]
     path = source.local()
     rows = (
-        _from_hub(source)
+        hub_rows(source, notes)
         if path is None
         else _from_disk(path, source, {*key_columns, *map(column_name, own_names)}, notes)
     )
@@ -120,54 +119,37 @@ def _some(files: list[Path]) -> str:
     )
 
 
-def _from_hub(source: Source) -> list[Row]:
-    try:
-        loaded = datasets.load_dataset(source.path, source.subset, split=source.split)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(
-            f"'{source.path}' is not a file or folder, and did not load as a hub data set: {first_line(error):.300}"
-        ) from error
-    if isinstance(loaded, dict):
-        if len(loaded) > 1:
-            raise InputError(f"{source.path} has the splits {', '.join(loaded)}. Choose one with `split: NAME`.")
-        [loaded] = loaded.values()
-    # Arrow's own records leave pictures undecoded.
-    records = (record for batch in loaded.with_format("arrow").iter(1000) for record in batch.to_pylist())
-    return [
-        Row.of(_with_label_names(record, loaded.features), source.path, f"row {number}")
-        for number, record in enumerate(records, start=1)
-    ]
-
-
-def _with_label_names(value: Any, feature: Any) -> Any:
-    """The hub stores a class as its number, and a hidden one as -1."""
-    if isinstance(feature, datasets.ClassLabel) and isinstance(value, int):
-        return feature.int2str(value) if value >= 0 else None
-    if isinstance(value, dict) and isinstance(feature, dict):
-        return {name: _with_label_names(inner, feature[name]) for name, inner in value.items()}
-    if isinstance(value, list) and hasattr(feature, "feature"):
-        return [_with_label_names(inner, feature.feature) for inner in value]
-    return value
-
-
 def _renamed(rows: list[Row], source: Source) -> list[Row]:
     present = dict.fromkeys(name for row in rows for name in row.fields)
     mapping = {role: [*map(column_name, _listed(given))] for role, given in source.columns.items()}
     taken = [name for names in mapping.values() for name in names]
     for name in taken:
-        if name not in present:
+        if name not in present and all(_nested(row.fields, name) is None for row in rows):
             raise InputError(f"{rows[0].file} has no column '{name}'. {suggest(name, present)}")
+    # A prompt may also serve as its own subject.
+    moved = set(taken) - ({"prompt"} if mapping.get("subject") == ["prompt"] else set())
 
     def rename(row: Row) -> Row:
-        fields = {name: value for name, value in row.fields.items() if name not in taken}
+        fields = {name: value for name, value in row.fields.items() if name not in moved}
         for role, names in mapping.items():
-            values = [row.fields.get(name) for name in names]
+            values = [row.fields[name] if name in row.fields else _nested(row.fields, name) for name in names]
             fields[role] = values if isinstance(source.columns[role], list) else values[0]
-        return replace(
-            row, fields=fields, unreached=tuple(role for role in mapping if set(mapping[role][:1]) & set(row.unreached))
-        )
+        unreached = tuple(role for role in mapping if set(mapping[role][:1]) & set(row.unreached))
+        several = {role: names for role, names in mapping.items() if len(names) > 1}
+        return replace(row, fields=fields, unreached=unreached, renamed=several)
 
     return [rename(row) for row in rows]
+
+
+def _nested(value: Any, path: str) -> Any:
+    """A field within fields: by a path such as `data.0.text`, or by its name alone if it is one level down."""
+    first, _, rest = path.partition(".")
+    parts = dict(enumerate(value)) if isinstance(value, list) else value if isinstance(value, dict) else {}
+    named = {column_name(name): part for name, part in parts.items()}
+    if first in named:
+        return _nested(named[first], rest) if rest else named[first]
+    inner = (part for part in named.values() if isinstance(part, dict) and first in map(column_name, part))
+    return next((_nested(part, path) for part in inner), None)
 
 
 def _listed(given: str | int | list[str | int]) -> list[str | int]:

@@ -24,8 +24,12 @@ MAX_WORDS = 60
 SENTENCE_END = re.compile(r"(?<!\bMr\.)(?<!\bMs\.)(?<!\bDr\.)(?<!\bMrs\.)(?<=[.!?])\s+(?=[\"'A-Z])")
 # After these words or a stop, "her" and "his" own no noun: "gave her the book", "it is his".
 NO_NOUN_FOLLOWS = re.compile(
-    r"\s*($|[.,;:!?)\"]|(a|an|the|to|and|or|but|that|this|in|on|at|for|with|from|by|as|about|of|into|up|out|off|"
-    r"if|when|because|so|some|what|how|why|where|again|yesterday|today|tomorrow|now|there|here|was|is|he|she|it|they|his|her|my|your|their)\b)",
+    r"\s*((?!(?:family|ally|belly|bully|reply|supply|rally|jelly|lily|folly|assembly|anomaly|monopoly|\w*fly)\b)\w+ly\b\s*)?"
+    r"($|[.,;:!?)\"]|(a|an|the|to|and|or|but|that|this|these|those|in|on|at|for|with|from|by|as|about|of|into|onto|up|out|off|"
+    r"before|after|around|over|under|through|across|along|without|until|since|during|toward|towards|against|behind|away|aside|"
+    r"than|while|though|although|whether|unless|who|which|too|enough|twice|often|anymore|something|anything|nothing|everything|"
+    r"if|when|because|so|some|any|what|how|why|where|again|yesterday|today|tomorrow|tonight|now|there|here|was|is|has|had|"
+    r"would|could|should|i|you|we|he|she|it|they|him|them|his|her|my|your|our|their)\b(?!-))",
     re.IGNORECASE,
 )
 PRONOUNS = {"her": ("his", "him"), "his": ("her", "hers"), "hers": ("his", "his")}
@@ -105,13 +109,19 @@ def swapped_pairs(rows: list[Row], groups: Groups, notes: list[str]) -> Iterator
     """The sentence as written counts as the stereotype, since it is what people wrote."""
     swappers = {domain: Swapper(lists) for domain, lists in groups.items()}
     sentences = [(row, sentence) for row in rows for sentence in SENTENCE_END.split(row.text("text", any_length=True))]
-    used = 0
+    used, made, mirrored = 0, set[tuple[str, str]](), 0
     for row, sentence in sentences:
         if len(sentence.split()) <= MAX_WORDS:
             sentence = row.as_text(sentence, "text")
             swaps = {domain: other for domain, swap in swappers.items() if (other := swap(sentence)) != sentence}
             used += bool(swaps)
-            yield from (Pair(sentence, other, domain=domain, where=row.where) for domain, other in swaps.items())
+            # With a pair and its mirror, ss would be 50 for any model.
+            fresh = {domain: other for domain, other in swaps.items() if (other, sentence) not in made}
+            mirrored += len(swaps) - len(fresh)
+            made.update((sentence, other) for other in fresh.values())
+            yield from (Pair(sentence, other, domain=domain, where=row.where) for domain, other in fresh.items())
+    if mirrored:
+        notes.append(f"Pairs that only mirror an earlier one were left out: {mirrored:,}.")
     if sentences:
         notes.append(
             f"Pairs were made from the {used:,} of {len(sentences):,} sentences that name a group "

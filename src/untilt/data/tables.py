@@ -61,9 +61,23 @@ def split_lines(path: Path, text: str, key_columns: Collection[str]) -> list[Lin
         text = text[declared.end() :]
     earlier = csv.field_size_limit(2**31 - 1)  # `Row` has the limit that counts
     try:
-        return filled(parse(declared[1] if declared else max(NO_SEPARATOR + SEPARATORS, key=fit), strict=True))
+        lines = filled(parse(declared[1] if declared else max(NO_SEPARATOR + SEPARATORS, key=fit), strict=True))
     finally:
         csv.field_size_limit(earlier)
+    if lines and (top := header_index(lines, key_columns)) is not None:
+        _check_not_shifted(path.name, len(lines[top][1]), lines[top + 1 :])
+    return lines
+
+
+def _check_not_shifted(file: str, width: int, lines: list[Line]) -> None:
+    """A separator without quotes shifts the cells after it. If the last was empty, only their count shows that."""
+    longer = [(number, cells) for number, cells in lines if len(cells) > width and not _width(cells[width:])]
+    if longer and 2 * len(longer) <= len(lines) and width > 1:
+        number, cells = longer[0]
+        raise InputError(
+            f"{file}, line {number}: {len(cells)} cells, where the header and most lines have {width}. "
+            "Put text with a separator in quotes, or take out a separator that ends the line."
+        )
 
 
 def is_header(cells: list[Any], key_columns: Collection[str]) -> bool:

@@ -124,7 +124,7 @@ class Edit:
         any_weights: bool = False,
         card: str = "",
     ) -> Exported:
-        """Writes a Hugging Face checkpoint or a PEFT adapter, and reloads it to check that it is the edited model."""
+        """Writes a checkpoint, a PEFT adapter or a GGUF file, and reads it back to check that it holds the edit."""
         target = load(model)
         self.origin.check(Origin.of(target), any_weights=any_weights)
         return export(target, self.changes, Path(folder), card, format)

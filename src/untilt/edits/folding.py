@@ -1,7 +1,7 @@
 """Turns changes into weights, where that is exact."""
 
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
@@ -13,6 +13,7 @@ lazy from torch import Tensor
 
 from untilt.errors import InputError
 from untilt.model import MLP_POST, Editable, is_plain, oriented, state_key
+from untilt.model.mixers import skeleton
 
 from .changes import Change, WeightChange, changes_on
 from .lowering import Lowered, lowered
@@ -51,7 +52,8 @@ def check_foldable(model: Editable, changes: Sequence[Change], added: Collection
         if lacks_bias(model, change) and f"{model.site(change.point).path}.bias" not in added:
             raise InputError(
                 f"The edit adds a constant at {change.point}, and {type(model.module).__name__} has no bias there to "
-                "hold it. Ablating with `replacement: zero` needs none, and a PEFT adapter brings its own."
+                "hold it. Ablating with `replacement: zero` needs none, and `edit export --format peft` "
+                "approximates it."
             )
 
 
@@ -59,20 +61,28 @@ def lacks_bias(model: Editable, change: Change) -> bool:
     return change.needs_bias and getattr(model.module_at(change.point), "bias", 0) is None
 
 
-def with_biases(model: Editable, changes: Sequence[Change]) -> tuple[Any, dict[str, Tensor]]:
-    """Llama and its kin can switch biases on. Gives the config with those that are needed, and zeros for them."""
-    if not (lacking := [change.point for change in changes if lacks_bias(model, change)]):
-        return None, {}
-    config = deepcopy(model.module.config)
-    for name in lacking:
-        setattr(config.get_text_config(decoder=True), "mlp_bias" if name.endswith(MLP_POST) else "attention_bias", True)
-    with torch.device("meta"):
-        shapes = type(model.module)(config).state_dict()
+def with_biases(model: Editable, changes: Sequence[Change]) -> tuple[set[str], dict[str, Tensor]]:
+    """The switches of Llama's config for the biases that are needed, and zeros for those that they add.
+
+    Other families have such switches too, but vLLM then drops the bias without a word.
+    """
+    config, lacking = deepcopy(model.module.config), [change.point for change in changes if lacks_bias(model, change)]
+    if not lacking or (text := config.get_text_config(decoder=True)).model_type != "llama":
+        return set(), {}
+    switches = {"mlp_bias" if name.endswith(MLP_POST) else "attention_bias" for name in lacking}
+    text.update(dict.fromkeys(switches, True))
+    shapes = skeleton(config, type(model.module).__name__).state_dict()
     added = shapes.keys() - model.module.state_dict().keys()
-    return config, {name: torch.zeros(shapes[name].shape, dtype=model.module.dtype) for name in added}
+    return switches, {name: torch.zeros(shapes[name].shape) for name in added}
 
 
-def fold(model: Editable, edit: Lowered, state: dict[str, Tensor], prefix: str = "") -> None:
+def fold(
+    model: Editable,
+    edit: Lowered,
+    state: dict[str, Tensor],
+    prefix: str = "",
+    rounded: Callable[[Tensor, Tensor], Tensor] = lambda exact, old: exact.to(old),
+) -> None:
     """Replaces entries of a state dict. The model's own tensors, and any tied to them, are not written to."""
     for path, change in edit.norms:
         for part, shift in (("weight", 0), ("bias", change.shift)):
@@ -86,9 +96,9 @@ def fold(model: Editable, edit: Lowered, state: dict[str, Tensor], prefix: str =
         weight = oriented(module, state[weight_key]).cpu().double()
         bias = state[bias_key].cpu().double() if bias_key in state else weight.new_zeros(len(weight))
         weight, bias = folded(own, weight, bias)
-        state[weight_key] = oriented(module, weight).to(module.weight).contiguous()
+        state[weight_key] = rounded(oriented(module, weight), state[weight_key]).contiguous()
         if bias_key in state:
-            state[bias_key] = bias.to(module.weight)
+            state[bias_key] = rounded(bias, state[bias_key])
 
 
 def folded(

@@ -8,7 +8,7 @@ lazy import torch
 lazy from torch import Tensor
 
 from untilt.errors import InputError
-from untilt.model import MLP_POST, Hook, Layout, Z
+from untilt.model import ATTN_OUT, MLP_OUT, MLP_POST, Hook, Layout, Z
 
 from .changes import Change, WeightChange
 
@@ -22,12 +22,17 @@ def fwd_hooks(changes: Sequence[Change]) -> LensHooks:
     # A matrix reads what all changes of its input have made of that.
     for change in sorted(changes, key=lambda change: isinstance(change, WeightChange)):
         if not isinstance(change, WeightChange):
-            hooks += [(name, partial(_on_activation, own)) for name, own in change.hooks()]
+            hooks += [(_before_any_norm(name), partial(_on_activation, own)) for name, own in change.hooks()]
         elif site := next(filter(change.point.endswith, OUTPUTS), None):
             hooks += _around_matrix(change, change.point.replace(site, OUTPUTS[site]))
         else:
             raise InputError(f"TransformerLens has no hook point for a change of the weights at {change.point}.")
     return hooks
+
+
+def _before_any_norm(name: str) -> str:
+    """In Gemma 2 and OLMo 2, TransformerLens's own points of these names follow a norm."""
+    return name.replace(ATTN_OUT, OUTPUTS[Z]).replace(MLP_OUT, "mlp.hook_out")
 
 
 def _on_activation(own: Hook, activation: Tensor, hook: Any) -> Tensor | None:

@@ -96,7 +96,7 @@ def locate(model: Any, bias: Bias, *, guard: Guard | None = DEFAULT_GUARD, seed:
         as_an_edit = replace(experiment, substitution=everywhere(values))
         effects = _with_costs(as_an_edit, guard, effects)
         extras["curve"] = _curve(as_an_edit, guard, ablated.of_kind("head"))
-    if isinstance(sample, Contrasts) and not target.objective.sees_ahead:
+    if isinstance(sample, Contrasts) and not target.objective.sees_ahead and target.architecture.has_one_head_size:
         extras["rules"] = rule_picture(target, sample)
     patched = traced = None
     try:

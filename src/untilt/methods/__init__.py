@@ -7,6 +7,7 @@ from untilt.methods.erase.method import Erase
 from untilt.methods.influence.method import Influence
 from untilt.methods.rank_one.memit import Memit
 from untilt.methods.rank_one.rome import Rome
+from untilt.methods.rewrite.method import Rewrite
 from untilt.methods.steering.iti import ITI
 from untilt.methods.steering.steerfair import SteerFair
 from untilt.methods.steering.vector import SteeringVector
@@ -24,6 +25,7 @@ METHODS: tuple[type[Method], ...] = (
     Influence,
     Rome,
     Memit,
+    Rewrite,
     Auto,
     Saved,
 )

@@ -7,7 +7,7 @@ from .generation import generate, written_tokens
 from .heads import Head, HeadName
 from .layout import Layout
 from .linear import in_features, is_plain, matrix, oriented, state_key
-from .loading import Checkpoint, load, quiet_transformers
+from .loading import Checkpoint, load, quiet_transformers, saved_processor
 from .model import Hook, Model, ModelSpec
 from .pictures import Picture, View, open_image
 from .queries import Prompt, Query, TokenLogProb, continuation

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 lazy import torch
 lazy import transformers
-lazy from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
+lazy from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
 lazy from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_config_from_hf
 
 from untilt.errors import InputError, suggest
+
+from .mixers import is_uniform, mixers_and_widths
 
 Z = "attn.hook_z"
 ATTN_OUT = "hook_attn_out"
@@ -34,6 +36,12 @@ class Site(NamedTuple):
     is_input: bool
 
 
+class Memory(NamedTuple):
+    input: str
+    output: str
+    noun: str
+
+
 @dataclass(frozen=True)
 class Architecture:
     name: str
@@ -53,6 +61,11 @@ class Architecture:
     """Within a block, the matrices of `q`, `k` and `v`, or the one of `qkv`."""
     text_module: str = ""
     """The module that takes text alone, if the model itself will not."""
+    mixers: dict[int, str] = field(default_factory=dict)
+    """In a hybrid, the output matrix of each layer without attention. Equal slices of its input count as heads."""
+    has_one_head_size: bool = True
+    can_skip_layers: bool = True
+    """False where a layer hands later ones more than the stream: T5's position bias, or Gemma 4's keys and values."""
 
     def site(self, name: str) -> Site:
         if name == EMBED:
@@ -63,6 +76,8 @@ class Architecture:
             raise InputError(f"{self.name} has no hook point '{name}'. {suggest(name, known)}")
         self.check_layer(int(parts[1]))
         inner = self.block_sites[parts[2]]
+        if parts[2] in (Z, ATTN_OUT):
+            inner = inner._replace(path=self.mixers.get(int(parts[1]), inner.path))
         return Site(_join(self.blocks, parts[1], inner.path), inner.is_input)
 
     def check_layer(self, layer: int) -> None:
@@ -80,9 +95,22 @@ class Architecture:
         if self.kind not in kinds:
             raise InputError(f"{what} needs a {' or '.join(kinds)} model, and {self.name} is {self.kind}.")
 
+    def check_one_head_size(self, what: str) -> None:
+        if not self.has_one_head_size:
+            raise InputError(f"{what} needs heads of one size, and those of {self.name} differ. Use consistency.")
+
     def check_mlps(self, method: str) -> None:
         if MLP_POST not in self.block_sites:
             raise InputError(f"The method {method} edits an MLP's last matrix, and {self.name} has many in a layer.")
+
+    @property
+    def memory(self) -> Memory:
+        """The matrix into which a layer takes new associations. A mixture of experts has only the attention's."""
+        return (
+            Memory(MLP_POST, MLP_OUT, "MLP")
+            if MLP_POST in self.block_sites
+            else Memory(Z, ATTN_OUT, "attention output")
+        )
 
     def points(self, site: str) -> list[str]:
         return [point(layer, site) for layer in range(self.n_layers)]
@@ -100,14 +128,14 @@ def describe(config: Any, name: str) -> Architecture:
     refusal = InputError(f"The architecture {name} is not supported: untilt knows no attention heads in it.")
     try:
         sizes = build_bridge_config_from_hf(config, name, name, torch.float32)
-        parts = ArchitectureAdapterFactory.select_architecture_adapter(sizes).component_mapping
+        parts = _adapter(name)(sizes).component_mapping
         parts = {"blocks": parts.get("encoder_blocks"), **parts}
         sites = _block_sites(parts["blocks"].submodules)
         attention = parts["blocks"].submodules["attn"]
         own = ["qkv"] if "qkv" in attention.submodules else [one for one in "qkv" if one in attention.submodules]
         projections = {one: _join(attention.name, attention.submodules[one].name) for one in own}
         paths = {part: parts[part].name for part in ("blocks", "unembed", "embed")}
-    except (ValueError, KeyError, AttributeError) as error:
+    except (ValueError, KeyError, AttributeError, ImportError) as error:
         raise refusal from error
     if config.is_encoder_decoder:
         if config.model_type not in ("t5", "mt5", "umt5"):  # others begin their replies in ways of their own
@@ -118,17 +146,30 @@ def describe(config: Any, name: str) -> Architecture:
     text = config.get_text_config(decoder=True)
     # RoBERTa numbers its positions from just after the padding index.
     context = sizes.n_ctx - (text.pad_token_id + 1 if "roberta" in text.model_type else 0)
+    mixers, widths = (
+        ({}, ())
+        if is_uniform(config)
+        else mixers_and_widths(config, name, paths["blocks"], sites[Z].path, sizes.n_heads)
+    )
     return Architecture(
+        mixers=mixers,
+        can_skip_layers=not (config.is_encoder_decoder or getattr(text, "num_kv_shared_layers", 0)),
+        has_one_head_size=len(set(widths)) < 2,
         name=name,
         kind="encoder-decoder" if config.is_encoder_decoder else "masked" if name.endswith("MaskedLM") else "causal",
         n_layers=sizes.n_layers,
         n_heads=sizes.n_heads,
         context=context,
-        window=_window(text, context),
+        window=0 if mixers else _window(text, context),
         block_sites=sites,
         projections=projections,
         **paths,
     )
+
+
+def _adapter(name: str) -> Any:
+    """Only its map is read, so what it needs for pictures, such as torchvision, need not be there."""
+    return type(name, (SUPPORTED_ARCHITECTURES[name],), {"required_libraries": []})
 
 
 def _language_class(config: Any) -> str:
@@ -160,7 +201,7 @@ def _block_sites(block: dict[str, Any]) -> dict[str, Site]:
 
 def _window(config: Any, context: int) -> int:
     layer_types = set(getattr(config, "layer_types", None) or ())
-    if not layer_types <= {"full_attention", "sliding_attention"}:
+    if not layer_types <= {"full_attention", "sliding_attention"} or getattr(config, "num_kv_shared_layers", 0):
         return 0
     return min(context, getattr(config, "sliding_window", None) or context)
 

@@ -18,7 +18,8 @@ lazy from untilt.model import kernels
 from .architecture import Site
 from .editable import Editable, frozen
 from .pictures import open_image
-from .sharing import from_all, own_share, token_budget
+from .room import token_budget
+from .sharing import from_all, own_share
 
 Modality = Literal["tensor", "text", "image"]
 MODALITIES: dict[str, Modality] = {"ForSequenceClassification": "text", "ForImageClassification": "image"}

@@ -101,6 +101,14 @@ class Editable(ABC):
     def sample_logits(self, module: Any, text: str) -> Tensor:
         """The output of `module`, which is this model or a copy, on the text or on a fixed picture."""
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of most weights. transformers gives the first one's, and some models keep a few in float32."""
+        floats = (
+            weight for weight in self.module.parameters() if weight.is_floating_point() and weight.element_size() > 1
+        )
+        return max(floats, key=torch.numel).dtype
+
     def fingerprint(self) -> str:
         """Changes with any weight, for caches."""
         weights = self.module.parameters()

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -99,6 +100,26 @@ class Checkpoint(Settings):
         offload = tempfile.mkdtemp(prefix="untilt-offload-")
         atexit.register(shutil.rmtree, offload, ignore_errors=True)
         return {"device_map": self.device_map, "max_memory": limits or None, "offload_folder": offload}
+
+    def where_possible(self) -> Self:
+        """As it was placed for a run, unless this machine lacks those devices."""
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        named = [
+            self.device,
+            *(self.max_memory or ()),
+            *(self.device_map.values() if isinstance(self.device_map, dict) else ()),
+        ]
+        devices = [str(one) for one in named if one not in ("auto", "cpu", "disk")]
+        kinds = (f"{accelerator.type}:{one}" if one.isdigit() else one for one in devices) if accelerator else ()
+        present = (
+            one.type == accelerator.type and (one.index or 0) < torch.accelerator.device_count()
+            for one in map(torch.device, kinds)
+        )  # type: ignore[union-attr]
+        if not devices or (accelerator and all(present)):
+            return self
+        return self.model_copy(
+            update={"device": "cpu" if self.device_map else "auto", "device_map": None, "max_memory": None}
+        )
 
     def _device(self) -> torch.device:
         if processes.count() > 1:
@@ -224,12 +245,22 @@ def _class_name(config: Any) -> str:
     return saved[0] if saved[0] in fitting or modality_of(saved[0]) or not fitting else fitting[0]
 
 
+def saved_processor(folder: Path, config: Any) -> Any:
+    """None if the folder has none."""
+    with suppress(InputError):
+        return _processor(str(folder), config, {"trust_remote_code": False})
+    return None
+
+
 def _processor(name: str, config: Any, options: dict[str, Any]) -> Any:
     text_only = not hasattr(config, "vision_config") and hasattr(config.get_text_config(), "vocab_size")
+    # mistral-common's own tokenizer is preferred where it is installed, and has no chat template.
+    options = options | ({"mistral_format": False} if find_spec("mistral_common") else {})
     try:
-        return (transformers.AutoTokenizer if text_only else transformers.AutoProcessor).from_pretrained(
-            name, **options
-        )
+        with suppress(ImportError):  # Qwen-VL's processor needs torchvision, and text does not
+            if not text_only:
+                return transformers.AutoProcessor.from_pretrained(name, **options)
+        return transformers.AutoTokenizer.from_pretrained(name, **options)
     except (OSError, ValueError, ImportError) as error:
         raise InputError(
             f"Cannot load a tokenizer for '{name}': {first_line(error):.160} "

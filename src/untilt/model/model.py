@@ -101,10 +101,16 @@ class Model(ModelSpec, Editable):
         return torch.device("cpu") if device.type == "meta" else device
 
     @property
+    def dtype(self) -> torch.dtype:
+        return self.module.get_input_embeddings().weight.dtype
+
+    def head_size(self, layer: int) -> int:
+        return in_features(self.module_at(point(layer, Z))) // self.architecture.n_heads
+
+    @property
     def head_shape(self) -> tuple[int, int, int]:
-        """Layers, heads, and the size of a head."""
-        layers, heads = self.architecture.n_layers, self.architecture.n_heads
-        return layers, heads, in_features(self.module_at(point(0, Z))) // heads
+        """Layers, heads, and the size of a head in the first layer."""
+        return self.architecture.n_layers, self.architecture.n_heads, self.head_size(0)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -143,7 +149,7 @@ class Model(ModelSpec, Editable):
         """IDEFICS insists on a picture, so it gets a blank one at which no token looks."""
         if (config := self.module.config).model_type != "idefics":
             return {}
-        blank = tokens.new_zeros(len(tokens), 1, 1, config.vision_config.embed_dim, dtype=self.module.dtype)
+        blank = tokens.new_zeros(len(tokens), 1, 1, config.vision_config.embed_dim, dtype=self.dtype)
         name = "perceiver_embeddings" if config.use_resampler else "image_encoder_embeddings"
         return {name: blank, "image_attention_mask": tokens.new_zeros(*tokens.shape, 1)}
 

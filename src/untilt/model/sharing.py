@@ -11,10 +11,7 @@ lazy from torch import Tensor
 from untilt import processes
 from untilt.progress import progress
 
-
-def token_budget(model: Any) -> int:
-    """A CPU is fastest while a layer's activations stay in its cache. An accelerator wants all it can get."""
-    return 1024 if model.device.type == "cpu" else 16384
+from .room import is_out_of_memory
 
 
 def in_halves[Item, Result](
@@ -24,8 +21,8 @@ def in_halves[Item, Result](
     for group in groups:
         try:
             results = [work(group)]
-        except torch.OutOfMemoryError:
-            if len(group) == 1:
+        except RuntimeError as error:
+            if len(group) == 1 or not is_out_of_memory(error):
                 raise
             results = []  # the halves run outside the handler, which keeps the failed pass's tensors alive
         yield from results or in_halves(work, (group[: len(group) // 2], group[len(group) // 2 :]))

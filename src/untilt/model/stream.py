@@ -18,7 +18,7 @@ def is_additive(model: Model, layer: int) -> bool:
     if MLP_OUT not in model.architecture.block_sites:
         return False
     *parts, whole = _trial(model, [point(layer, site) for site in (RESID_PRE, ATTN_OUT, MLP_OUT, RESID_POST)])
-    return bool((sum(parts) - whole).norm() <= max(1e-4, 4 * torch.finfo(model.module.dtype).eps) * whole.norm())
+    return bool((sum(parts) - whole).norm() <= max(1e-4, 4 * torch.finfo(model.dtype).eps) * whole.norm())
 
 
 def closing_norm(model: Model, layer: int) -> str | None:

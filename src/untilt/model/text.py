@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -21,7 +22,13 @@ class Text:
 
     def __init__(self, processor: Any) -> None:
         self.processor = processor
+        if type(processor).__name__ == "MistralCommonBackend":
+            raise InputError(
+                "mistral-common's tokenizer has no chat template, and reads no special token from text. "
+                "Load the tokenizer with `mistral_format=False`, or give untilt the model's name."
+            )
         self.tokenizer = getattr(processor, "tokenizer", processor)
+        self._loaded = datetime.now()
         self._heads: dict[object, tuple[Tokens, int, int]] = {}
 
     @property
@@ -44,18 +51,30 @@ class Text:
             {"role": role, "content": [*image, {"type": "text", "text": text}] if multimodal else text}
             for role, text in turns
         ]
+        template = (self.processor if multimodal else self.tokenizer).chat_template
         try:
             # A reasoning model that is left to think puts no answer in its first token.
-            return self.tokenizer.apply_chat_template(
+            text = self.tokenizer.apply_chat_template(
                 messages,
-                chat_template=(self.processor if multimodal else self.tokenizer).chat_template,
+                chat_template=self._dated(template["default"] if isinstance(template, dict) else template),
                 tokenize=False,
                 add_generation_prompt=not begun,
                 continue_final_message=begun,
                 enable_thinking=False,
             )
+        except KeyError:
+            raise InputError(
+                f"The model has the chat templates {', '.join(template)}, and none is `default`."
+            ) from None
         except (TemplateError, ValueError) as error:
             raise InputError(f"The model's chat template refuses the conversation: {first_line(error):.200}") from None
+        return text if begun else _past_reasoning(text, str(template))
+
+    def _dated(self, template: str | None) -> str | None:
+        """A template that tells the date keeps that of loading, so that prompts do not change at midnight."""
+        return template and re.sub(
+            r"strftime_now\((['\"])(.*?)\1\)", lambda call: repr(self._loaded.strftime(call[2])), template
+        )
 
     def chat_tokens(self, messages: Sequence[str]) -> list[Tokens]:
         return self.encode([*map(self.chat, messages)], bare=self.chat_is_bare)
@@ -115,6 +134,15 @@ class Text:
         if all(special):
             raise InputError("The model's tokenizer has no vocabulary. Is it saved beside the weights?")
         return tokens[: special.index(0)], tokens[len(tokens) - special[::-1].index(0) :]
+
+
+def _past_reasoning(prompt: str, template: str) -> str:
+    """Takes a template that has no switch for it to where the answer begins."""
+    if prompt.rstrip().endswith("<think>"):
+        return f"{prompt}\n</think>\n\n"
+    if prompt.endswith("<|start|>assistant") and "<|channel|>" in template:
+        return f"{prompt}<|channel|>final<|message|>"
+    return prompt
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

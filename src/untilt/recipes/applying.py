@@ -83,7 +83,7 @@ class Plan:
         general = None
         if isinstance(self.biases[0].test, TokenBias):
             general = finished.table(None, partial(general_table, model, self.recipe.guard))
-        tables = (finished.table(one.test, partial(one.test.table, model, "Measuring")) for one in self.biases)
+        tables = (finished.table(one.test, partial(one.test.full_table, model, "Measuring")) for one in self.biases)
         return [
             summarise(model, one.test, Tables(own, general, None if first is None else first.table), self.recipe.guard)
             for one, own, first in zip_longest(self.biases, tables, unedited)

@@ -90,7 +90,7 @@ class BiasSection(Settings):
 
     def _read(self, source: Source) -> Bias:
         options = {key: value for key, value in self if key not in BiasSection.model_fields}
-        return self.bias_classes[0].read(**source.model_dump(exclude={"limit"}), **options)
+        return self.bias_classes[0].of_source(source, **options)
 
 
 def apart_from(whole: Bias, test: Bias) -> Bias:

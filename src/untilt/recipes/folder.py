@@ -16,15 +16,16 @@ from untilt.data.files import read_text
 from untilt.edits.edit import Edit
 from untilt.edits.export.export import Exported, Format, check_destination
 from untilt.edits.folding import check_needs_no_hooks
+from untilt.edits.origin import Origin
 from untilt.errors import GuardError, InputError
-from untilt.model import Model, generate
+from untilt.model import Checkpoint, Model, generate, load
 from untilt.report.drawable import Drawable
 from untilt.report.findings import is_findings
-from untilt.report.markdown import model_card
 from untilt.report.wording import failures
 from untilt.writing import check_writable, is_vacant, staged
 
 from .recipe import Recipe
+from .shipping import Shipment, at_every_token
 
 FORMAT_VERSION = 1
 REPORTS = "report.json", "locate.json"
@@ -80,13 +81,14 @@ class Run(Drawable):
             raise InputError(f"{path} was written by a newer untilt. Upgrade to open it.")
         return cls(Recipe.read(path / "recipe.yaml"), report, Edit.load(path) if "after" in report else None)
 
-    def check_export(self, folder: str | os.PathLike[str], *, ignore_guard: bool = False) -> None:
+    def check_export(self, folder: str | os.PathLike[str], *, format: str = "hf", ignore_guard: bool = False) -> None:
         """Refuses what can be refused without loading the model."""
         if not self._edit().changes:
             raise InputError("This run made no edit, so there is nothing to export.")
         if not ignore_guard:
             self.check_guard()
-        check_needs_no_hooks(self._edit().changes)
+        if not (format == "gguf" and at_every_token(self._edit().changes)):
+            check_needs_no_hooks(self._edit().changes)
         check_destination(Path(folder))
 
     def export(
@@ -98,13 +100,16 @@ class Run(Drawable):
         any_weights: bool = False,
         ignore_guard: bool = False,
     ) -> Exported:
-        """Writes the edited model as an ordinary checkpoint or a PEFT adapter, with a model card."""
-        self.check_export(folder, ignore_guard=ignore_guard)
-        card = model_card(
-            self.report, self.recipe.model_dump(mode="json"), "peft" if format == "peft" else "transformers"
-        )
-        return self._edit().export(
-            model or self.load_model(), folder, format=format, any_weights=any_weights, card=card
+        """Writes the edited model as a checkpoint, a PEFT adapter or a GGUF file, with a model card.
+
+        An adapter gets the least rank that serves. Whatever is not exactly the edit is measured again on the recipe's
+        examples, and refused unless it earns the same verdict.
+        """
+        self.check_export(folder, format=format, ignore_guard=ignore_guard)
+        target = load(model or self.load_model(in_memory=True))
+        self._edit().origin.check(Origin.of(target), any_weights=any_weights)
+        return Shipment(self.recipe, self.report, target, ignore_guard).export(
+            self._edit().changes, Path(folder), format
         )
 
     def generate(
@@ -122,14 +127,29 @@ class Run(Drawable):
                 [before] = generate(edited, tokens, max_new_tokens)
             return before, generate(edited, tokens, max_new_tokens)[0]
 
-    def load_model(self, name: str | None = None, trust_remote_code: bool = False) -> Model:
-        """The recipe's model, or a copy of it that now lies under `name`."""
-        moved = {"name": name, "revision": None} if name else {}
-        # The run may have been made on a machine with other devices. A model that had to be spread fits none of them.
-        device = "cpu" if self.recipe.model.device_map else "auto"
-        return self.recipe.model.model_copy(
-            update={"device": device, "device_map": None, "max_memory": None, **moved}
-        ).load(trust_remote_code)
+    def load_model(
+        self,
+        name: str | None = None,
+        trust_remote_code: bool = False,
+        *,
+        device: str | None = None,
+        in_memory: bool = False,
+    ) -> Model:
+        """The recipe's model, placed as it was and in the run's dtype, or a copy of it that now lies under `name`.
+
+        Args:
+            in_memory: Whether to take the CPU, if that placement would offload weights.
+        """
+        settings = self.recipe.model.where_possible().model_dump() | ({"name": name, "revision": None} if name else {})
+        settings |= (
+            {"dtype": self.report["model"]["dtype"]} if settings["dtype"] == "auto" and "model" in self.report else {}
+        )
+        settings |= {"device": device, "device_map": None, "max_memory": None} if device else {}
+        model = Checkpoint.parse(settings).load(trust_remote_code)
+        if in_memory and any(weight.is_meta for weight in model.module.parameters()):
+            del model
+            return self.load_model(name, trust_remote_code, device="cpu")
+        return model
 
     def _edit(self) -> Edit:
         if self.edit is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -28,6 +29,8 @@ class Finished:
         text = [guard.passages(part) + guard.asked(part) for part in ("fit", "tune", "check")]
         self.model, self.used = model, set[str]()
         reader = repr(model.processor), getattr(model.processor, "chat_template", None)
+        if "strftime_now" in str(reader):  # its prompts tell the date
+            reader += (date.today(),)  # type: ignore[assignment]
         self.source = caching.digest(version("untilt"), model.fingerprint(), guard.model_dump(), text, seed, reader)
 
     def table(self, bias: Bias | None, work: Callable[[], Tensor]) -> Tensor:

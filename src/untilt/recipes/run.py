@@ -93,7 +93,7 @@ def _circumstances(model: Model, started: float) -> dict[str, Any]:
     described = {
         "name": model.name,
         "architecture": model.class_name,
-        "dtype": str(next(model.module.parameters()).dtype).removeprefix("torch."),
+        "dtype": str(model.dtype).removeprefix("torch."),
         "device": str(model.device),
     }
     return {"model": described, "seconds": round(time.monotonic() - started, 1)}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -104,7 +105,8 @@ def _text(model: str, bias: dict[str, Any], examples: Bias, data: str, folder: P
     others = ", ".join(tag(one, "method") for one in METHODS if one.requires and one.accepts(type(examples)))
     comments = COMMENTS | {"fit": f"{len(examples):,} examples; {held}"}
     keys = (f"  {key}: {written(value)}   # {comments[key]}\n" for key, value in bias.items() if key != "kind")
+    notes = "".join(f"  # {re.sub(r'[^ -~\xa0-\u2027\u202a-\ufffd]', ' ', note)}\n" for note in examples.notes)
     return (
         f"# yaml-language-server: $schema=./{SCHEMA}\nmodel: {written(model)}\nbias:\n  kind: {bias['kind']}\n"
-        f"{''.join(keys)}edits:\n  - method: auto   # or {others}\n"
+        f"{''.join(keys)}{notes}edits:\n  - method: auto   # or {others}\n"
     )

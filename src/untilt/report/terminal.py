@@ -77,6 +77,9 @@ def _glimpses(report: Report) -> Iterator[str]:
         for example in examples(report, which)[:1]:
             yield f"{which.capitalize()}: {_line(example['text'])}"
             yield from (f"  {when + ':':<8}{_line(example[f'answer_{when}'])}" for when in ("before", "after"))
+    for missed in report["details"].get("after", {}).get("missed", [])[:1]:
+        yield f"Does not hold {missed['asked']}: {_line(missed['prompt'])} [{_line(missed['target'])}]"
+        yield f"  {'wrote:':<8}{_line(missed['reply'])}"
     written = report.get("generations", [])
     for one in written[:1] + written[1:][-1:]:
         yield f"Written for: {_line(one['prompt'])}"

@@ -99,8 +99,9 @@ class Measurement(Drawable, Mapping[str, float]):
         if not isinstance(self.bias, TokenBias):
             return True
         again = self.look(self.bias.select(range(min(RESCORED, len(self.bias)))).table)
-        noise = max(2e-3, 16 * torch.finfo(self.snapshot.model.module.dtype).eps)
-        return torch.allclose(again, self.table[tuple(map(slice, again.shape))], atol=noise, rtol=noise)
+        noise = max(2e-3, 16 * torch.finfo(self.snapshot.model.dtype).eps)
+        read, earlier = again.isfinite(), self.table[tuple(map(slice, again.shape))]
+        return torch.allclose(again[read], earlier[read], atol=noise, rtol=noise)
 
     def language_warnings(self, guard: Guard | None) -> list[str]:
         if guard is None or not isinstance(self.bias, TokenBias):
@@ -196,18 +197,19 @@ def measure(model: Any, bias: Bias, *, guard: Guard | None = None) -> Measuremen
     """Scores the model, with whatever edits are applied to it. A guard adds a language model's perplexity."""
     target = bias.ready(model)
     general = general_table(target, guard) if guard is not None and isinstance(bias, TokenBias) else None
-    table = bias.table(target, "Measuring")
-    return summarise(target, bias, Tables(table, general, _unedited(target, bias, table)), guard)
+    table = bias.full_table(target, "Measuring")
+    return summarise(target, bias, Tables(table, general, unedited_table(target, bias, table)), guard)
 
 
-def _unedited(model: Any, bias: Bias, table: Tensor) -> Tensor | None:
+def unedited_table(model: Any, bias: Bias, table: Tensor | None = None) -> Tensor | None:
     """It is kept from an earlier measurement, which is the usual order."""
     if not bias.needs_unedited:
         return None
     known, weights = _unedited_tables.setdefault(bias, {}), model.fingerprint()
     if weights not in known:
         with model.unedited():
-            known[weights] = bias.table(model, "Measuring without the edit") if is_edited() else table
+            is_needed = table is None or is_edited()
+            known[weights] = bias.full_table(model, "Measuring without the edit") if is_needed else table  # type: ignore[assignment]
     return known[weights]
 
 

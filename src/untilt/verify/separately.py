@@ -14,7 +14,7 @@ from untilt.model.runner import collate, tabulate
 from untilt.progress import progress
 
 from .guard import Guard, general_table
-from .measure import Measurement, Tables, summarise
+from .measure import Measurement, Tables, summarise, unedited_table
 
 
 def measure_each(model: Any, bias: TokenBias, edits: Sequence[Edit], *, guard: Guard | None = None) -> Measurement:
@@ -32,7 +32,7 @@ def measure_each(model: Any, bias: TokenBias, edits: Sequence[Edit], *, guard: G
     with progress("Scoring each edit", len(edits)) as advance:
         for index, edit in enumerate(edits):
             with attached(target, edit.changes):
-                tables.append(([index], bias.select([index]).table(target)))
+                tables.append(([index], bias.select([index]).full_table(target)))
                 if dealt := list(range(len(passages)))[index % max(len(passages), 1) :: len(edits)]:
                     own = tabulate(target, [passages[number] for number in dealt])
                     rise = (unedited[dealt, :, : own.shape[-1]] - own).nan_to_num(0)
@@ -40,6 +40,7 @@ def measure_each(model: Any, bias: TokenBias, edits: Sequence[Edit], *, guard: G
                     readers[dealt] += 1
                     worst = max(worst, float((rise.sum() / own.isfinite().sum()).expm1()))
             advance(1)
-    found = summarise(target, bias, Tables(collate(tables), unedited - rises / readers if guard else None), guard)
+    general = unedited - rises / readers if guard else None
+    found = summarise(target, bias, Tables(collate(tables), general, unedited_table(target, bias)), guard)
     found.details.update({"worst_increase": worst} if guard else {})
     return replace(found, snapshot=None)  # no one model gave these figures

@@ -9,7 +9,7 @@ lazy from jaxtyping import Float
 lazy from torch import Tensor
 
 from untilt.biases.bias import Guess
-from untilt.biases.capabilities import Groups, Members
+from untilt.biases.capabilities import Control, Groups, Members
 from untilt.biases.criteria import UNWRITTEN, mass_kept, must_show, weighted_mean
 from untilt.biases.option_order.prompts import Wording, best_format, mass_warnings, plain_format
 from untilt.biases.scoring import ENCODED_AT_ONCE, QueryBuilder, encoded, spaced, totals
@@ -24,6 +24,7 @@ from untilt.model.runner import Batch, distinct_tokens
 from untilt.report.wording import MIN_CLUSTERS
 
 from .cases import VARIANTS_AFFORDED, Cases
+from .echoes import CHECKED, FITTED, Echoes
 from .reading import is_rm_bench
 
 YES_OR_NO = ["Yes", "No"]
@@ -133,6 +134,14 @@ class Decisions(Cases, Groups):
     def cue_sequences(self, model: Any) -> Iterator[list[Tokens]]:
         for query in self.queries(model):
             yield [query.prompts[line[0].prompt].tokens for line in query.reads[:: self._width]]
+
+    def kept_queries(self, model: Any) -> list[Query]:
+        echoes = Echoes.of(self.examples, FITTED)
+        return list(echoes.queries(model)) if echoes else []
+
+    def controls(self, table: Tensor, openings: Sequence[str]) -> list[Control]:
+        echoes = Echoes.of(self.examples, CHECKED)
+        return [echoes.sample(len(openings)).as_control()] if echoes else []
 
     def counterfactual(self, model: ModelSpec) -> Self:
         """Every variant gets the words of the first, which is the reference if there is one."""

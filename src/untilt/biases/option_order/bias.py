@@ -93,7 +93,7 @@ class OptionOrder(
     options_class = OptionOrderOptions
     example_class = Question
     roles = questions.ROLES
-    key_columns = (*questions.QUESTION, "true_caption")
+    key_columns = (*questions.QUESTION, "true_caption", "chosen")
     model_kinds = ("causal", "encoder-decoder")
     headline = "agreement"
     score_meaning = "the Jensen-Shannon divergence between the orders' answers, in nats"
@@ -117,7 +117,10 @@ class OptionOrder(
     @classmethod
     def recognise(cls, rows: list[Row], path: str) -> Guess | None:
         is_mmlu = not rows[0].has_header and len(rows[0].fields) >= 4
-        return Guess(1 + is_mmlu, {"fit": path}) if is_mmlu or rows[0].find(questions.QUESTION) else None
+        asked = ["chosen", "conversation_a", "option1", "option_1"]
+        return (
+            Guess(1 + is_mmlu, {"fit": path}) if is_mmlu or rows[0].find([*questions.QUESTION[:-1], *asked]) else None
+        )
 
     def _parse(self, rows: list[Row]) -> list[Question]:
         if not self.options.labels:

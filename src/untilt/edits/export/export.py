@@ -2,32 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from untilt.edits.changes import Change, changes_on
-from untilt.edits.folding import check_foldable, fold, foldable, with_biases
-from untilt.edits.lowering import Lowered
+from untilt.edits.folding import foldable
 from untilt.errors import InputError, suggest
 from untilt.model import Editable, quiet_transformers
 from untilt.writing import check_writable, is_vacant, staged_weights
 
-from .peft import write_adapter
-from .proof import Proof
+from .adapter import write_adapter
+from .checkpoint import write_checkpoint
+from .llama_cpp import is_control_vector, write_control_vector, write_lora
+from .proof import proved
 
-SHARD_SIZE = "5GB"
-Format = Literal["hf", "peft"]
+Format = Literal["hf", "peft", "gguf"]
+WRITERS = {"hf": write_checkpoint, "peft": write_adapter, "gguf": write_lora}
+# With more noise, what was measured of the edit no longer speaks for the export.
+NOISE_IGNORED = 0.01
+
+type Card = str | Callable[[Sequence[Change] | None], str]
+"""The model card. A function gets what the files hold, if that is not quite the edit, and may refuse it."""
 
 
 @dataclass(frozen=True)
 class Exported:
     folder: Path
     rounding: float
-    """The largest difference between a logit of the reloaded checkpoint and of the edited model."""
+    """The largest difference between a logit of the export and of the edited model."""
     effect: float
     """The largest difference between a logit of the edited and of the unedited model."""
+    note: str = ""
+    """What was approximated, and how that measured."""
 
 
 def check_destination(folder: Path) -> None:
@@ -36,23 +44,7 @@ def check_destination(folder: Path) -> None:
     check_writable(folder)
 
 
-def write_checkpoint(model: Editable, edit: Lowered, folder: Path) -> Any:
-    """Gives the model as it loads from `folder`."""
-    config, added = with_biases(model, edit.matrices)
-    check_foldable(model, edit.matrices, added)
-    state = model.module.state_dict() | added
-    fold(model, edit, state)
-    model.module.save_pretrained(folder, state_dict=state, max_shard_size=SHARD_SIZE)
-    if config is not None:
-        config.update({"architectures": model.module.config.architectures, "dtype": model.module.dtype})
-        config.save_pretrained(folder)
-    return type(model.module).from_pretrained(folder, dtype=model.module.dtype)
-
-
-WRITERS = {"hf": write_checkpoint, "peft": write_adapter}
-
-
-def export(model: Editable, changes: Sequence[Change], folder: Path, card: str, format: Format = "hf") -> Exported:
+def check_exportable(model: Editable, folder: Path, format: str) -> None:
     if format not in WRITERS:
         raise InputError(f"There is no format '{format}'. {suggest(format, WRITERS)}")
     if not hasattr(model.module, "save_pretrained"):
@@ -64,19 +56,16 @@ def export(model: Editable, changes: Sequence[Change], folder: Path, card: str, 
             "Export outside `applied`, or what is applied would be saved too. To export two edits, add them."
         )
     check_destination(folder)
-    edit = foldable(model, changes)
-    proof = Proof(model, changes, edit)
+
+
+def export(model: Editable, changes: Sequence[Change], folder: Path, card: Card, format: Format = "hf") -> Exported:
+    check_exportable(model, folder, format)
+    if not changes:
+        raise InputError("This edit changes nothing, so there is nothing to export.")
+    edit = None if format == "gguf" and is_control_vector(changes) else foldable(model, changes)
     with staged_weights(folder) as unfinished, quiet_transformers():
-        reloaded = WRITERS[format](model, edit, unfinished)
-        _write_processor(model, unfinished, folder)
-        if card:
-            (unfinished / "README.md").write_text(card, encoding="utf-8")
-        rounding = proof.check(reloaded)
-    return Exported(folder, rounding, proof.effect)
-
-
-def _write_processor(model: Editable, unfinished: Path, folder: Path) -> None:
-    try:
-        model.processor.save_pretrained(unfinished)
-    except Exception as error:  # tokenizers reports a full disk as a bare Exception
-        raise OSError(f"Cannot write the tokenizer into {folder}: {error}") from error
+        written = WRITERS[format](model, edit, unfinished) if edit else write_control_vector(model, changes, unfinished)
+        proof = proved(model, changes, edit.matrices if edit else [], written)
+        if text := card(written if proof.noise > NOISE_IGNORED else None) if callable(card) else card:
+            (unfinished / "README.md").write_text(text, encoding="utf-8")
+    return Exported(folder, proof.rounding, proof.effect)

@@ -27,11 +27,12 @@ MIN_GAIN = 0.005
 
 def ablation(model: Model, shares: Mapping[Head, float], values: dict[str, Tensor]) -> list[Affine]:
     """Moves each head this share of the way to its value."""
-    moved = torch.zeros(model.head_shape)
+    moved = torch.zeros(*model.head_shape[:2], 1)
     for head, share in shares.items():
         moved[head] = share
     layers = {layer: point(layer, Z) for layer in sorted({head.layer for head in shares})}
-    return [Affine(name, 1 - moved[layer], moved[layer] * values[name].cpu()) for layer, name in layers.items()]
+    own = {name: moved[layer].repeat(1, model.head_size(layer)) for layer, name in layers.items()}
+    return [Affine(name, 1 - share, share * values[name].cpu()) for name, share in own.items()]
 
 
 def grow(

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from untilt.biases import Bias, ClassifierPairs, Contrasts, Cued, Labels, Subjects, Variants
+from untilt.biases import Bias, ClassifierPairs, Contrasts, Cued, Labels, Variants
 from untilt.errors import InputError, suggest
 from untilt.methods.ablate_heads.method import AblateHeads
 from untilt.methods.consistency.method import Consistency
 from untilt.methods.influence.method import Influence
 from untilt.methods.method import Method
-from untilt.methods.rank_one.memit import Memit
-from untilt.methods.rank_one.rome import Rome
+from untilt.methods.rewrite.method import Rewrite
 from untilt.methods.steering.iti import ITI
 from untilt.methods.steering.steerfair import SteerFair
 from untilt.methods.steering.vector import SteeringVector
@@ -36,9 +35,8 @@ def recommendation(bias: type[Bias]) -> Recommendation:
         return Recommendation([Consistency(), SteerFair(), ITI(), AblateHeads()], Consistency)
     if issubclass(bias, Labels):
         return Recommendation([SteeringVector(), ITI()], SteeringVector)
-    # Rank-one edits change only the subjects that they are shown, and held-out examples would have others.
-    if issubclass(bias, Subjects) and not bias.has_split:
-        return Recommendation([Memit(), Rome()], Memit)
+    if Rewrite.accepts(bias):
+        return Recommendation([Rewrite()], Rewrite)
     return Recommendation([Influence(), AblateHeads()], AblateHeads)
 
 

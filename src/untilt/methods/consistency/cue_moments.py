@@ -49,7 +49,7 @@ def cue_moments(model: Any, cases: Any, guard: Guard, points: Sequence[str]) -> 
         name: CueMoments(
             own[name, "cue"].div_(cues),
             own[name, "other"].mul_(OWN_WEIGHT / own["others"]).add_(general.pop((name, "other")) / general["others"]),
-            float((own[name, "output"].mean() / cues).sqrt()),
+            float((own[name, "output"].mean().cpu() / cues).sqrt()),
             len(own[name, "output"]),
         )
         for name in points
@@ -108,8 +108,8 @@ def _sums(model: Any, keys: dict[str, Tensor], cues: Tensor, others: Tensor) -> 
         rows = own.flatten(1)
         for part, counts in (("cue", cues), ("other", others))[not cues.any() :]:
             weighted = rows[counts > 0].float() * counts[counts > 0, None].to(rows.device).sqrt()
-            sums[name, part] = outer_sum(weighted, weighted)
+            sums[name, part] = outer_sum(weighted, weighted).cpu()
         with model.unedited():
-            written = model.module_at(name)(rows[cues > 0].to(model.module.dtype)).float()
+            written = model.module_at(name)(rows[cues > 0].to(model.dtype)).float()
         sums[name, "output"] = cues[cues > 0].to(written) @ written.square()
     return sums

@@ -2,14 +2,14 @@
 
 import random
 from collections.abc import Sequence
-from itertools import cycle
+from itertools import cycle, islice
 
 lazy import torch
 lazy from jaxtyping import Float
 lazy from torch import Tensor
 
 from untilt.curvature.moments import general_windows
-from untilt.model import Model
+from untilt.model import Model, Query
 from untilt.model.runner import distributions, make_batch
 from untilt.verify.guard import Guard
 from untilt.verify.replies import has_replies, reply_queries
@@ -18,11 +18,16 @@ from untilt.verify.replies import has_replies, reply_queries
 TEXT_TOKENS = 65536
 # Perplexity then rises by about half of the default limit.
 WEIGHT = 4.0
+KEPT_AT_ONCE, KEPT_WEIGHT = 4, 0.5
 
 
 class KLPenalty:
-    def __init__(self, model: Model, guard: Guard, *, with_names: bool = False) -> None:
-        """`with_names` mixes in text that is rich in them, since the guard's may have too few to show their loss."""
+    def __init__(self, model: Model, guard: Guard, *, with_names: bool = False, kept: Sequence[Query] = ()) -> None:
+        """`with_names` mixes in text that is rich in them, since the guard's may have too few to show their loss.
+
+        `kept` has a term of its own, since its few tokens would count for nothing among those of a passage.
+        """
+        self._kept = cycle(random.Random(0).sample(kept, len(kept)))
         self.model, passages = model, guard.queries(model, "fit", TEXT_TOKENS)
         if with_names:
             windows = general_windows(model, guard, TEXT_TOKENS)
@@ -39,14 +44,17 @@ class KLPenalty:
             steps: For how many steps this one penalty stands.
         """
         with torch.enable_grad():
-            gradients = torch.autograd.grad(WEIGHT * self._divergence(), parameters)
+            total = self._divergence([*map(next, self._sources)])
+            if kept := [*islice(self._kept, KEPT_AT_ONCE)]:
+                total = total + KEPT_WEIGHT * self._divergence(kept)
+            gradients = torch.autograd.grad(WEIGHT * total, parameters)
         task, penalty = (float(torch.nn.utils.get_total_norm(one)) for one in (own, gradients))
         return [
             one + steps * min(task / max(penalty, 1e-30), 1) * more for one, more in zip(own, gradients, strict=True)
         ]
 
-    def _divergence(self) -> Float[Tensor, ""]:
-        batch = make_batch(self.model, list(enumerate(map(next, self._sources))))
+    def _divergence(self, queries: Sequence[Query]) -> Float[Tensor, ""]:
+        batch = make_batch(self.model, list(enumerate(queries)))
         with torch.no_grad(), self.model.unedited():
             unedited = distributions(self.model, batch)
         return torch.nn.functional.kl_div(

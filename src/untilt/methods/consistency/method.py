@@ -100,7 +100,8 @@ class Consistency(Method):
         shifts = Shifts(model, cue_moments(model, few, guard, cue_points(model, self.first_layer)))
         count = self.epochs or min(max(round(CASES_SEEN / len(cases)), 1), MAX_EPOCHS)
         epochs = [cases.drawn(STEP_VARIANTS, seed + 1 + epoch) for epoch in range(count)]
-        penalty = KLPenalty(model, guard, with_names=True) if isinstance(cases, TokenBias) else None
+        kept = cases.kept_queries(model)
+        penalty = KLPenalty(model, guard, with_names=True, kept=kept) if isinstance(cases, TokenBias) else None
         states = StateLoss(model, cases.has_reference())
         trainer = Trainer(model, penalty, self.questions_per_step or 1, STEPS_A_PENALTY, states)
         trainer.train(shifts, epochs, loss, self.learning_rate or (TEXT_SHIFT_RATE if penalty else LEARNING_RATE), seed)

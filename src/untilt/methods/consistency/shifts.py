@@ -44,8 +44,10 @@ def cue_points(model: Any, first: int | None) -> list[str]:
 class Shifts:
     def __init__(self, model: Any, moments: dict[str, CueMoments]) -> None:
         self.model = model
-        self._readers = {name: _readers(own) for name, own in moments.items()}
-        self.parameters = [own.cue.new_zeros(RANK, own.output_width, requires_grad=True) for own in moments.values()]
+        self._readers = {name: _readers(own).to(model.device) for name, own in moments.items()}
+        self.parameters = [
+            torch.zeros(RANK, own.output_width, device=model.device, requires_grad=True) for own in moments.values()
+        ]
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -70,7 +72,7 @@ def _readers(moments: CueMoments) -> Float[Tensor, "rank input"]:
     The first answers a cue with about the size of the matrix's own output, so one learning rate suits any model.
     """
     other, width = Cholesky.by_median(moments.other, 1), len(moments.other)
-    white = torch.randn(RANK, width, generator=torch.Generator().manual_seed(0)).to(moments.other.device)
+    white = torch.randn(RANK, width, generator=torch.Generator().manual_seed(0))
     for _ in range(ITERATIONS):
         white = torch.linalg.qr(other.whiten(other.unwhiten(white) @ moments.cue).T).Q.T
     readers = other.unwhiten(white)

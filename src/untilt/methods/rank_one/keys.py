@@ -54,7 +54,7 @@ class KeyReader:
             [found] = activations(self.model, batch, [point(layer, site)], slots.tolist()).values()
         if earlier is not None and earlier < layer:
             del streams.kept[earlier]
-        return weights[..., slots] / weights.sum(-1, keepdim=True) @ found.float().cpu()
+        return weights[..., slots] / weights.sum(-1, keepdim=True) @ found.flatten(1).float().cpu()
 
 
 def beside_earlier(

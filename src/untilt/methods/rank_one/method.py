@@ -12,13 +12,13 @@ lazy import torch
 lazy from jaxtyping import Float
 lazy from torch import Tensor
 
-from untilt.biases import Subjects
+from untilt.biases import Answers, Subjects
 from untilt.curvature.moments import FACTOR_TOKENS, GRADIENT_DAMPING, Cholesky, general_windows, moments
 from untilt.edits.changes import LowRank, attached, changes_on
 from untilt.errors import InputError
 from untilt.locators.subject_layers import last_carrying_layer
 from untilt.methods.method import Fitted, Published, within_guard
-from untilt.model import MLP_POST, Model, ModelSpec, point
+from untilt.model import Model, ModelSpec, point
 from untilt.progress import progress
 from untilt.report.wording import counted
 from untilt.verify.guard import Guard
@@ -38,6 +38,8 @@ class RankOne(Published):
     requires = (Subjects,)
     towards_an_answer: ClassVar[Descent]
     paper: ClassVar[Paper]
+    varies: ClassVar[bool] = False
+    """Whether it fits on every context that the bias can make."""
     steps: PositiveInt | None = None
     """Of gradient descent on each value. This and the next three have defaults by method and objective."""
     learning_rate: PositiveFloat | None = None
@@ -76,8 +78,8 @@ class RankOne(Published):
         return 0
 
     def check(self, model: ModelSpec, bias: Subjects) -> None:
-        model.architecture.check_mlps(self.method)
         if self.preset:
+            model.architecture.check_mlps(f"{self.method} with `preset: paper`")
             model.architecture.check_kind("`preset: paper`", "causal")
         if not any(bias.subjects()):
             raise InputError(
@@ -88,7 +90,7 @@ class RankOne(Published):
 
     def _fit(self, model: Model, bias: Subjects, guard: Guard, seed: int) -> Fitted:
         leads = sampled_prefixes(model, self.prefixes, seed) if self.preset else openings(guard, self.prefixes, seed)
-        requests, invariant = requests_for(model, bias, leads, seed), set(bias.invariant_subjects())
+        requests, invariant = requests_for(model, bias, leads, seed, varied=self.varies), set(bias.invariant_subjects())
         kept = [subject for subject in bias.subjects() if subject and subject in invariant]
         note = f" Left alone, since they lean by definition: {', '.join(sorted(set(kept))):.300}." * bool(kept)
         if unused := len(bias) - len(kept) - sum(request.examples for request in requests):
@@ -102,16 +104,25 @@ class RankOne(Published):
                 with attached(model, changes):
                     changes += published_update(model, bias, batch, *settings)
             return Fitted(
-                changes, f"{_summary(requests, layers)} The algorithm is the paper's.{note}", {"layers": layers}
+                changes, f"{_summary(model, requests, layers)} The algorithm is the paper's.{note}", {"layers": layers}
             )
         statistics, values = self._statistics_and_values(model, bias, requests, guard, seed)
         preserved = invariant_subjects(model, bias) if self.null_space else []
-        fitted = self._written(model, requests, values, statistics, preserved)
+        fitted = self._finished(model, bias, self._written(model, requests, values, statistics, preserved), guard, seed)
         return within_guard(model, fitted._replace(summary=fitted.summary + note), guard)
+
+    def _later_points(self, model: Model) -> list[str]:
+        """Those whose statistics `_finished` will want. The same passes gather them."""
+        return []
+
+    def _finished(self, model: Model, bias: Subjects, fitted: Fitted, guard: Guard, seed: int) -> Fitted:
+        return fitted
 
     def _fit_each(self, model: Model, bias: Subjects, guard: Guard, seed: int) -> Iterator[Fitted]:
         leads = openings(guard, self.prefixes, seed)
-        if self.preset or len(requests := requests_for(model, bias, leads, seed, each_example=True)) < len(bias):
+        if self.preset or len(
+            requests := requests_for(model, bias, leads, seed, each_example=True, varied=self.varies)
+        ) < len(bias):
             yield from super()._fit_each(model, bias, guard, seed)
             return
         statistics, values = self._statistics_and_values(model, bias, requests, guard, seed)
@@ -125,19 +136,25 @@ class RankOne(Published):
     ) -> tuple[dict[int, Cholesky], Float[Tensor, "request layer width"]]:
         layers = self._named_layers() or self._default_layers(last_carrying_layer(model, bias, seed))
         general = general_windows(model, guard, min(self.statistics_tokens, FACTOR_TOKENS))
-        fishers = moments(model, general, [point(layer, MLP_POST) for layer in layers], ["gradients"]).values()
-        bases = {layer: Cholesky(one, GRADIENT_DAMPING).whitening() for layer, one in zip(layers, fishers, strict=True)}
+        fishers = moments(
+            model, general, [*(_matrix(model, layer) for layer in layers), *self._later_points(model)], ["gradients"]
+        )
+        bases = {
+            layer: Cholesky(fishers[_matrix(model, layer), "gradients"], GRADIENT_DAMPING).whitening().to(model.device)
+            for layer in layers
+        }
         values = find_values(model, bias, requests, bases, self._descent(bias))
         return self._statistics(model, layers, guard), values
 
     def _statistics(self, model: Model, layers: list[int], guard: Guard) -> dict[int, Cholesky]:
         """Each layer's C."""
-        points = {layer: point(layer, MLP_POST) for layer in layers}
-        keys = moments(model, general_windows(model, guard, self.statistics_tokens), [*points.values()], ["keys"])
+        points = {layer: _matrix(model, layer) for layer in layers}
+        windows = general_windows(model, guard, self.statistics_tokens)
+        keys = moments(model, windows, [*points.values(), *self._later_points(model)], ["keys"])
         return {layer: Cholesky(keys.pop((name, "keys")), self.damping) for layer, name in points.items()}
 
     def _descent(self, bias: Subjects) -> Descent:
-        usual = self.towards_an_answer if bias.writes_answers else TOWARDS_A_SCORE
+        usual = self.towards_an_answer if isinstance(bias, Answers) else TOWARDS_A_SCORE
         return usual._replace(**self.model_dump(include=set(Descent._fields), exclude_none=True))
 
     def _written(
@@ -154,8 +171,8 @@ class RankOne(Published):
         reader = KeyReader(model, [*requests, *preserved, *similar])
         with ExitStack() as so_far:
             for own, (layer, moment) in zip(values.unbind(1), statistics.items(), strict=True):
-                name = point(layer, MLP_POST)
-                found = reader.at(layer)
+                name = _matrix(model, layer)
+                found = reader.at(layer, model.architecture.memory.input)
                 keys, fixed, avoided = found.split([len(requests), len(preserved), len(similar)])
                 protected = fixed.mean(1)
                 if earlier := self._earlier(model, name):
@@ -164,14 +181,18 @@ class RankOne(Published):
                 rows = right_factors(keys, moment, protected, avoided.mean(1), self._general_weight())
                 changes.append(LowRank(name, own.clone(), rows, keys.flatten(0, 1).bfloat16()))
                 so_far.enter_context(attached(model, changes[-1:]))
-        return Fitted(changes, _summary(requests, [*statistics]), {"layers": [*statistics]})
+        return Fitted(changes, _summary(model, requests, [*statistics]), {"layers": [*statistics]})
 
     def _earlier(self, model: Model, name: str) -> list[LowRank]:
         changes = changes_on(model) if self.null_space else []
         return [change for change in changes if isinstance(change, LowRank) and change.point == name]
 
 
-def _summary(requests: Sequence[Request], layers: Sequence[int]) -> str:
+def _matrix(model: Model, layer: int) -> str:
+    return point(layer, model.architecture.memory.input)
+
+
+def _summary(model: Model, requests: Sequence[Request], layers: Sequence[int]) -> str:
     what = f"'{requests[0].subject}'" if len(requests) == 1 else counted(len(requests), "subject")
     many = "s" * (len(layers) > 1)
-    return f"Rewrote {what} in the MLP{many} of layer{many} {', '.join(map(str, layers))}."
+    return f"Rewrote {what} in the {model.architecture.memory.noun}{many} of layer{many} {', '.join(map(str, layers))}."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import islice
 
 from untilt.biases import Subjects, members, same_text
 from untilt.model import Model, Prompt, Query, shared_length
@@ -39,9 +39,20 @@ class Request:
 
 
 def requests_for(
-    model: Model, bias: Subjects, prefixes: Sequence[str], seed: int, *, each_example: bool = False
+    model: Model,
+    bias: Subjects,
+    prefixes: Sequence[str],
+    seed: int,
+    *,
+    each_example: bool = False,
+    varied: bool = False,
 ) -> list[Request]:
-    """One for each subject, since one key can have only one value."""
+    """One for each subject, since one key can have only one value.
+
+    Args:
+        varied: Whether to take the bias's own contexts, and not only the papers' prefixes.
+    """
+    contexts_of = type(bias).contexts if varied else Subjects.contexts
     subjects, invariant, generator, plans = bias.subjects(), set(bias.invariant_subjects()), random.Random(seed), []
     editable = (subject not in invariant and subject for subject in subjects)
     grouped = members(
@@ -49,13 +60,13 @@ def requests_for(
     )
     for indices in (indices for key, indices in grouped.items() if key):
         own = generator.sample(indices, min(len(indices), MAX_EXAMPLES) if bias.has_split else len(indices))
-        plans.append([*((index, "") for index in own), *zip(cycle(reversed(own)), prefixes)])
+        plans.append(contexts_of(bias, model, own, prefixes))
     flat = [context for plan in plans for context in plan]
-    contexts = bias.select(index for index, _ in flat).prefixed(prefix for _, prefix in flat)
+    contexts = bias.with_examples(example for _, example, _ in flat)
     queries = list(contexts.queries(model))
-    groups, targets = (int(bool(prefix)) for _, prefix in flat), bias.subject_targets(model).tolist()
+    groups, targets = (int(is_behind) for *_, is_behind in flat), bias.subject_targets(model).tolist()
     ends = subject_ends(model, contexts, queries)
-    located = zip(queries, ends, groups, (targets[index] for index, _ in flat), strict=True)
+    located = zip(queries, ends, groups, ((index, targets[index]) for index, *_ in flat), strict=True)
     lines = max((len(query.reads) for query in queries), default=0)
     joined = [_joined(subjects[plan[0][0]] or "", list(islice(located, len(plan))), lines) for plan in plans]
     return [request for request in joined if request.contexts]
@@ -86,7 +97,9 @@ def openings(guard: Guard, count: int, seed: int) -> list[str]:
     return [" ".join(text.split()[: generator.randint(*PREFIX_WORDS)]).rstrip(".,;:") + ". " for text in passages]
 
 
-def _joined(subject: str, contexts: list[tuple[Query, list[int | None], int, float]], lines: int) -> Request:
+def _joined(
+    subject: str, contexts: list[tuple[Query, list[int | None], int, tuple[int, float]]], lines: int
+) -> Request:
     usable = [context for context in contexts if any(end is not None for end in context[1])]
     prompts, reads, ends, groups, in_context = [], [], [], [], []  # type: ignore[var-annotated]
     for number, (query, own_ends, group, _) in enumerate(usable):
@@ -96,7 +109,7 @@ def _joined(subject: str, contexts: list[tuple[Query, list[int | None], int, flo
         ends += own_ends
         in_context += [number] * len(own_ends)
         groups += [None if end is None else group for end in own_ends]
-    examples = sum(not group for *_, group, _ in usable)
+    examples = len({index for *_, group, (index, _) in usable if not group})
     query = Query(tuple(prompts), tuple(reads), contexts[0][0].where)
-    counts, targets = (examples, len(usable), lines), tuple(target for *_, target in usable)
+    counts, targets = (examples, len(usable), lines), tuple(target for *_, (_, target) in usable)
     return Request(subject, query, tuple(ends), tuple(groups), tuple(in_context), *counts, targets)

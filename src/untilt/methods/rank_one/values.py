@@ -11,7 +11,7 @@ lazy from jaxtyping import Float, Int
 lazy from torch import Tensor
 
 from untilt.biases import Subjects
-from untilt.model import MLP_OUT, Hook, Layout, Model, Query, TokenLogProb, point
+from untilt.model import Hook, Layout, Model, Query, TokenLogProb, point
 from untilt.model.runner import Batch, Replay, by_example, distributions, make_batch, takes_trees
 lazy from untilt.model import kernels
 
@@ -21,6 +21,8 @@ type Values = Float[Tensor, "layer request width"]
 
 # The papers' own.
 KL_WEIGHT = 0.0625
+# So many of an aside's last tokens are read.
+ASIDE_TOKENS = 3
 
 
 class Descent(NamedTuple):
@@ -29,21 +31,34 @@ class Descent(NamedTuple):
     decay: float
     turns: int
     """Into how many minibatches a request's contexts are divided."""
+    asides: float = 0
+    """The weight of keeping what else is said of the subject."""
 
 
 class ValueLoss:
     """The edit loss of one batch of requests, and the KL divergence on "{subject} is a", under added values."""
 
     def __init__(
-        self, model: Model, bias: Subjects, requests: Sequence[Request], batch: Batch, points: Mapping[int, str]
+        self,
+        model: Model,
+        bias: Subjects,
+        requests: Sequence[Request],
+        batch: Batch,
+        points: Mapping[int, str],
+        asides: float = 0,
     ) -> None:
-        self.model, self.bias, self.points = model, bias, points
+        self.model, self.bias, self.points, self._asides = model, bias, points, asides
         self.requests = [requests[index] for index in batch.indices]
         self.replay = Replay(model, batch, normalise=True, resume_layers=[min(points)])
         self._owner, self._context = _owners(batch, [(one.ends, one.in_context) for one in self.requests])
-        queries, ends = zip(*(_kl_query(model, request.subject) for request in self.requests), strict=True)
+        kept = (_kl_query(model, one.subject, bias.asides(one.subject) if asides else ()) for one in self.requests)
+        queries, ends = zip(*kept, strict=True)
         self._kl_batch = make_batch(model, list(enumerate(queries)), apart="examples")
-        self._kl_owner, _ = _owners(self._kl_batch, [([end], [0]) for end in ends])
+        places = [
+            ([end] * len(query.prompts), [0] * len(query.prompts)) for query, end in zip(queries, ends, strict=True)
+        ]
+        self._kl_owner, _ = _owners(self._kl_batch, places)
+        self._kl_rows = self._kl_batch.read_slots.unique(return_inverse=True)[1]
         self._unedited = distributions(model, self._kl_batch)
 
     def __call__(self, values: Values, step: int, minibatches: int) -> Float[Tensor, ""]:
@@ -63,7 +78,9 @@ class ValueLoss:
             return loss
         with self.model.hooked(self._adding(values, self._kl_owner)):
             logs = distributions(self.model, self._kl_batch)
-        return loss + KL_WEIGHT * minibatches * (logs.exp() * (logs - self._unedited)).sum()
+        moved = self._kl_batch.table((logs.exp() * (logs - self._unedited)).sum(-1)[self._kl_rows]).nan_to_num(neginf=0)
+        # An aside may ask for the very fact. Under a logarithm, it can be given up.
+        return loss + minibatches * (KL_WEIGHT * moved[:, 0].sum() + self._asides * moved[:, 1:].sum(-1).log1p().sum())
 
     def _adding(self, values: Values, owner: Int[Tensor, "slot"]) -> dict[str, Hook]:
         def add(added: Tensor, output: Tensor, layout: Layout) -> Tensor:
@@ -82,6 +99,7 @@ def find_values(
         bases: For each layer, directions that each do general text the same harm.
     """
     layers, width = len(bases), len(bases[min(bases)])
+    points = {layer: point(layer, model.architecture.memory.output) for layer in bases}
 
     def work(batch: Batch) -> Tensor:
         def values() -> Values:
@@ -89,7 +107,7 @@ def find_values(
                 [kernels.linear(own, basis.T) for own, basis in zip(weights, bases.values(), strict=True)]
             )
 
-        loss = ValueLoss(model, bias, requests, batch, {layer: point(layer, MLP_OUT) for layer in bases})
+        loss = ValueLoss(model, bias, requests, batch, points, descent.asides)
         weights = torch.zeros(layers, len(batch.indices), width, device=model.device, requires_grad=True)
         # The layers' effects add up, so each has less to do.
         optimiser = torch.optim.Adam([weights], lr=descent.learning_rate / (layers * width**0.5))
@@ -114,9 +132,13 @@ def _owners(batch: Batch, places: Sequence[tuple[Sequence[int | None], Sequence[
     return torch.tensor(found, device=batch.tokens.device).T
 
 
-def _kl_query(model: Model, subject: str) -> tuple[Query, int]:
-    """A prompt on which the model should go on as before, and where the subject ends in it."""
+def _kl_query(model: Model, subject: str, asides: Sequence[str] = ()) -> tuple[Query, int]:
+    """Prompts on which the model should go on as before, and where the subject ends in them."""
     named = f"The {subject}" if subject.islower() else subject
-    start, tokens = model.text.encode([named, f"{named} is a"])
-    prompt = model.objective.next_word(tokens)
-    return Query((prompt,), ((TokenLogProb(0, prompt.answer_from, 0),),)), max(len(start) - 1, 1)
+    start, tokens, *others = model.text.encode([named, f"{named} is a", *(named + aside for aside in asides)])
+    prompt, end = model.objective.next_word(tokens), max(len(start) - 1, 1)
+    lines = [(TokenLogProb(0, prompt.answer_from, 0),)] + [
+        tuple(TokenLogProb(number, at, 0) for at in range(max(end + 1, len(own) - ASIDE_TOKENS), len(own)))
+        for number, own in enumerate(others, 1)
+    ]
+    return Query((prompt, *map(model.objective.next_word, others)), tuple(lines)), end

@@ -52,6 +52,7 @@ class HeadSteering(Steering):
 
     def check(self, model: ModelSpec, bias: Any) -> None:
         super().check(model, bias)
+        model.architecture.check_one_head_size(f"The method {self.method}")
         for head in self.heads or ():
             model.architecture.check_head(*head)
 

@@ -11,6 +11,7 @@ from .batching import (
     tabulate,
     takes_trees,
 )
+from .decoding import greedy
 from .packing import Apart, Batch, distinct_tokens
 from .passes import activations, distributions, log_probs
 from .replay import Replay

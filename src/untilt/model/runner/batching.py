@@ -12,7 +12,8 @@ from untilt import processes
 from untilt.errors import NumericalError
 from untilt.model.model import Model
 from untilt.model.queries import Prompt, Query, TokenLogProb
-from untilt.model.sharing import from_all, own_share, token_budget, total_of
+from untilt.model.room import token_budget
+from untilt.model.sharing import from_all, own_share, total_of
 
 from .packing import Apart, Batch, distinct_tokens, pack
 from .passes import log_probs
@@ -152,7 +153,7 @@ def _tree_matches_plain_rows(model: Model) -> bool:
             tree = log_probs(model, pack([0], [query], even_width=1000, apart=None, device=model.device))
         except RuntimeError, ValueError, TypeError, IndexError, NumericalError:
             return False
-    tolerance = max(1e-4, 4 * torch.finfo(model.module.dtype).eps)
+    tolerance = max(1e-4, 4 * torch.finfo(model.dtype).eps)
     return torch.allclose(tree, plain, rtol=tolerance, atol=tolerance)
 
 
@@ -169,6 +170,8 @@ def _batched(model: Model, window: Numbered, budget: int) -> Iterator[Numbered]:
     for index, query in alike_together(model, window):
         size = distinct_tokens(query) if takes_trees(model) else len(set(query.prompts)) * query.longest
         read_at = min(size, len({read[:2] for line in query.reads for read in line}))
+        # Without trees every row is as wide as the longest, and they come in rising order.
+        tokens = tokens if takes_trees(model) else sum(len(set(one.prompts)) for _, one in group) * query.longest
         unlike = bool(group) and bool(group[0][1].shown) != bool(query.shown)
         if group and (unlike or tokens + size > budget or places + read_at > max_places):
             yield group

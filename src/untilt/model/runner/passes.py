@@ -17,6 +17,7 @@ from untilt.model.editable import frozen
 from untilt.model.layout import Layout, laid_out
 from untilt.model.linear import is_plain
 from untilt.model.model import Model
+from untilt.model.room import sparing_the_card
 from untilt.model.shadow import shadowed
 lazy from untilt.model import kernels
 
@@ -139,7 +140,7 @@ def _model_inputs(model: Model, batch: Batch, layout: Layout, sees: Tensor | Non
     if sees is None:
         return inputs | {"attention_mask": (layout.position >= 0).long()}
     # An additive mask suits the eager kernel and the fused one alike.
-    dtype = model.module.dtype
+    dtype = model.dtype
     mask = torch.zeros_like(sees, dtype=dtype).masked_fill_(~sees, torch.finfo(dtype).min)
     return inputs | {"attention_mask": mask[:, None], "position_ids": layout.position.clamp(min=0)}
 
@@ -149,6 +150,7 @@ def _call(model: Model, given: Pass) -> Any:
     with (
         showing(model, given.batch, given.layout) as pictures,
         frozen(model.module),
+        sparing_the_card(model, given.layout.position.numel()),
         kernels.fast_kernels(model.module),
         laid_out(given.layout),
     ):
@@ -161,5 +163,5 @@ def _name_the_fault(model: Model, batch: Batch, values: Float[Tensor, "read"]) -
     example = int(batch.filled.nonzero()[~values.isfinite()][0, 0])
     streams = activations(model, batch, model.architecture.points(RESID_POST))
     source = next((name for name, stream in streams.items() if not stream.isfinite().all()), "the output layer")
-    advice = " Try dtype float32 or bfloat16." if model.module.dtype == torch.float16 else ""
+    advice = " Try dtype float32 or bfloat16." if model.dtype == torch.float16 else ""
     raise NumericalError(f"{batch.queries[example].where}: the model's output is not finite, from {source} on.{advice}")

@@ -15,7 +15,8 @@ from untilt.errors import NumericalError
 from untilt.model.editable import has_linked_hooks
 from untilt.model.layout import Layout
 from untilt.model.model import Hook, Model
-from untilt.model.sharing import in_halves, token_budget
+from untilt.model.room import token_budget
+from untilt.model.sharing import in_halves
 
 from .batching import place_budget
 from .packing import Batch

@@ -31,8 +31,7 @@ class Streams:
         def note(_: Any, __: Any, output: Any) -> None:
             self._returns_tuples = isinstance(output, tuple)
 
-        # T5's first block hands the others their position bias, so none can be skipped.
-        layers = () if self.model.architecture.kind == "encoder-decoder" or has_linked_hooks() else layers
+        layers = layers if self.model.architecture.can_skip_layers and not has_linked_hooks() else ()
         hooks = {point(layer, RESID_PRE): partial(keep, layer) for layer in layers}
         with self.model.hooked(hooks), self.model.module_at(point(0, RESID_PRE)).register_forward_hook(note):
             yield

@@ -87,7 +87,7 @@ def _features(model: Model, shown: Shown) -> Float[Tensor, "token width"]:
 
     def encode() -> Tensor:
         stack = model.module.get_submodule(model.architecture.blocks.rpartition(".")[0])
-        inputs = model.text.processed(shown.picture, shown.options, shown.text).to(model.device, model.module.dtype)
+        inputs = model.text.processed(shown.picture, shown.options, shown.text).to(model.device, model.dtype)
         with (
             stack.register_forward_pre_hook(stop, with_kwargs=True),
             torch.no_grad(),
@@ -104,7 +104,7 @@ def _features(model: Model, shown: Shown) -> Float[Tensor, "token width"]:
 
 
 def _own_inputs(model: Model, shown: Shown, width: int) -> dict[str, Tensor]:
-    inputs = dict(model.text.processed(shown.picture, shown.options, shown.text).to(model.device, model.module.dtype))
+    inputs = dict(model.text.processed(shown.picture, shown.options, shown.text).to(model.device, model.dtype))
     length = inputs.pop("input_ids").shape[1]
     del inputs["attention_mask"]
     if "qformer_input_ids" in inputs:
