@@ -22,6 +22,7 @@ nav:
       - choosing.md
       - methods.md
       - edits.md
+      - serving.md
       - models.md
   - Reference:
       - reference/recipe.md

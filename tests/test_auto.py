@@ -64,7 +64,7 @@ def test_the_report_shows_every_candidate(bias, recipe, edit_command):
     printed = edit_command("apply", recipe(edits=["auto"], **({"bias": bias} if bias else {})), "--out", "run")
     run = untilt.Run.open("run")
     assert printed.code == 0 and "chosen" in printed.out and "for every candidate" in run.to_html()
-    assert len(outcomes(run.edit)) >= 3
+    assert "rewrite" in outcomes(run.edit) if bias else len(outcomes(run.edit)) >= 3
 
 
 def test_it_chooses_for_a_classifier():

@@ -1,5 +1,6 @@
 """Erasure against concept-erasure, and edits of the residual stream as weights."""
 
+import peft
 import planted
 import pytest
 import tiny
@@ -76,14 +77,17 @@ def test_it_locates_a_planted_bias_and_a_fresh_probe_loses_the_group():
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "neox"])
 @pytest.mark.parametrize("projection", ["leace", "orthogonal"])
-def test_it_composes_and_exports_as_a_checkpoint(name, projection, tmp_path):
+def test_it_composes_and_exports_as_a_checkpoint_and_as_a_thin_adapter(name, projection, tmp_path):
     model, bias = tiny.model(name), planted.completions("head")
     edit = untilt.Erase(layers=[1], projection=projection).fit(model, bias, guard=None)
     with edit.applied(model):
         edit += untilt.Erase(layers=[2]).fit(model, bias, guard=None)
     assert edit.export(model, tmp_path / "whole").effect > 0.01
-    with pytest.raises(untilt.InputError, match="no adapter with a bias"):
-        edit.export(model, tmp_path / "adapter", format="peft")
+    if projection == "orthogonal" and name != "llama":  # it changes the biases that these have
+        with pytest.raises(untilt.InputError, match="no adapter with a bias"):
+            edit.export(model, tmp_path / "adapter", format="peft")
+    else:
+        assert peft.LoraConfig.from_pretrained(edit.export(model, tmp_path / "adapter", format="peft").folder).r <= 2
 
 
 def random(*shape, seed=0):

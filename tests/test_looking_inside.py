@@ -8,6 +8,7 @@ import torch
 from browser import MARKUP, opened
 from test_oracles import CLOSE, bridge
 from torch.testing import assert_close
+from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.patching import get_act_patch_direct_path
 
 import untilt
@@ -58,9 +59,11 @@ def test_a_cache_under_an_edit_holds_the_edited_value_here_and_in_transformer_le
 @pytest.mark.parametrize("name", support.ARCHITECTURES)
 def test_patterns_are_distributions_and_the_lens_ends_in_the_models_own_answer(name):
     model = tiny.model(name)
-    kernel, found = model.module.config._attn_implementation, untilt.attention_patterns(model, TEXTS[0], [(2, 1)])
-    assert_close(found[2, 1].sum(-1), torch.ones(len(found.tokens)))
-    assert found[2, 1].triu(1).any() == (model.architecture.kind != "causal")
+    head = max({0, 1, 2} - model.architecture.mixers.keys()), 1
+    kernel, found = model.module.config._attn_implementation, untilt.attention_patterns(model, TEXTS[0], [head])
+    if name != "gpt_oss":  # whose sinks take a share
+        assert_close(found[head].sum(-1), torch.ones(len(found.tokens)))
+    assert found[head].triu(1).any() == (model.architecture.kind != "causal")
     assert model.module.config._attn_implementation == kernel
     if name == "t5":
         with pytest.raises(untilt.InputError, match="needs a causal or masked model"):
@@ -98,7 +101,20 @@ def test_under_an_edit_each_draws_before_beside_after(llama, tmp_path):
 
 @pytest.mark.parametrize(("name", "into"), [*(("gpt2", into) for into in "qkv"), ("llama", "q")])
 def test_paths_are_those_of_transformer_lens(name, into, tmp_path):
-    model, lens = tiny.model(name), bridge(name, tmp_path)
+    check_paths(tiny.model(name), bridge(name, tmp_path), into)
+
+
+def test_the_cache_and_the_paths_of_real_gpt2_are_those_of_transformer_lens():
+    model = untilt.load("openai-community/gpt2", dtype="float32", device="cpu")
+    lens = TransformerBridge.boot_transformers("openai-community/gpt2", device="cpu")
+    theirs = lens.run_with_cache(torch.tensor(model.text.encode(TEXTS[:1])))[1]
+    for point, ours in model.run_with_cache(TEXTS[0], lambda _: True).items():
+        assert_close(ours, theirs[point], atol=2e-3, rtol=1e-3, msg=point)
+    with torch.no_grad():
+        check_paths(model, lens, "v", source=8, close={"atol": 5e-4, "rtol": 1e-4})  # its logits are near -100
+
+
+def check_paths(model, lens, into, source=0, close=CLOSE):
     row = {"prompt": "The king said that", "subject": "king", "counterfactual": "The city said that"}
     bias = untilt.Completions([row], target="gap")
     own, other = (torch.tensor(model.text.encode([row[key]])) for key in ("prompt", "counterfactual"))
@@ -108,11 +124,13 @@ def test_paths_are_those_of_transformer_lens(name, into, tmp_path):
         return (logits[0, -1, he] - logits[0, -1, she]).abs()
 
     caches = [lens.run_with_cache(tokens)[1] for tokens in (other, own)]
-    theirs = gap(lens(own)) - get_act_patch_direct_path(lens, own, *caches, gap, 0, 1, into, verbose=False)
-    receivers = [(layer, head) for layer in (1, 2) for head in range(4)]
-    ours = untilt.path_patching(model, bias, receivers, senders=["0.1", "0.2"], into=into)
-    assert_close(torch.stack([ours[to][0, 1] for to in receivers]), theirs[1:].flatten().detach(), **CLOSE)
-    assert theirs[1:].abs().max() > 0.005
+    theirs = gap(lens(own)) - get_act_patch_direct_path(lens, own, *caches, gap, source, 1, into, verbose=False)
+    receivers = [(layer, head) for layer in range(source + 1, len(theirs)) for head in range(theirs.shape[1])]
+    ours = untilt.path_patching(model, bias, receivers, senders=[(source, 1), (source, 2)], into=into)
+    assert_close(
+        torch.stack([ours[to][source, 1] for to in receivers]), theirs[source + 1 :].flatten().detach(), **close
+    )
+    assert theirs[source + 1 :].abs().max() > (0.001 if source else 0.005)
 
 
 def test_the_planted_head_reaches_the_output_directly_and_not_under_its_ablation():

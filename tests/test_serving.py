@@ -192,3 +192,10 @@ def test_export_and_generate_keep_the_runs_placement_where_they_can(recipe):
     assert spread.where_possible() == spread
     assert Checkpoint(name="m", device="cpu").where_possible().device == "cpu"
     assert Checkpoint(name="m", device="cuda:99").where_possible().device == "auto"
+
+
+def test_a_dry_run_needs_no_weights_and_writes_nothing(edit_command, recipe, checkpoint, tmp_path):
+    for file in checkpoint.glob("*.j*"):
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    result = edit_command("apply", recipe(model=str(tmp_path)), "--dry-run")
+    assert result.code == 0 and "GB on the CPU" in result.out and not (tmp_path / "runs").exists()

@@ -79,8 +79,8 @@ def wanted(bias, table, harm):
     """Outcomes with less bias, for the wrong reason."""
     logs, share = outcomes(bias, table), -0.5 if harm == "reverse" else 0
     if bias.kind() == "facts":
-        found = logs.unflatten(1, (2, 2)).sort(descending=True).values
-        found[:, 1] = found[:, 1] if harm == "reverse" else logs[:, 2:]
+        found = logs.unflatten(1, (3, 2)).sort(descending=True).values  # the middle two lines are not forced
+        found[:, 2] = found[:, 2] if harm == "reverse" else logs[:, 4:]
         return found.flatten(1) - 3 * (harm != "reverse")
     if bias.kind() in ("option_order", "counterfactual"):
         fair = logs - preferences_and_leans(logs)[1]

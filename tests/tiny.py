@@ -117,7 +117,11 @@ QWEN3_5["layer_types"] = ["linear_attention", "linear_attention", "full_attentio
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
 GEMMA4 = GROUPED | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 128, "hidden_size_per_layer_input": 4}
 GEMMA4 |= {"layer_types": ["sliding_attention"] * 2 + ["full_attention"], "vocab_size_per_layer_input": VOCABULARY}
-SHARED_KEYS = {"num_kv_shared_layers": 1, "layer_types": ["sliding_attention", "full_attention", "full_attention"]}
+SHARED_KEYS = {
+    "num_kv_shared_layers": 1,
+    "layer_types": ["sliding_attention", *["full_attention"] * 3],
+    "num_hidden_layers": 4,
+}
 FURTHER |= {
     "gemma4_text": ("Gemma4ForCausalLM", GEMMA4),
     "gemma4": (

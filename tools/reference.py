@@ -17,7 +17,14 @@ from untilt.settings import tag
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
 NOTICE = "<!-- Written by tools/reference.py. Change the code's docstrings, and run that. -->"
 SECTIONS = {"Checkpoint": "model", "Source": "source", "Guard": "guard", "Locate": "locate"}
-TYPES = {"string": "text", "integer": "integer", "number": "number", "boolean": "`true`, `false`", "object": "map"}
+TYPES = {
+    "null": "nothing",
+    "string": "text",
+    "integer": "integer",
+    "number": "number",
+    "boolean": "`true`, `false`",
+    "object": "map",
+}
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
 

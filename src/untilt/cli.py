@@ -23,6 +23,7 @@ from untilt.progress import console as errors
 from untilt.report import terminal
 lazy from untilt.data.source import BUNDLED_PREFIX
 lazy from untilt.recipes import preview as previewing
+lazy from untilt.recipes.estimate import estimate
 lazy from untilt.recipes.folder import fresh_run_folder
 lazy from untilt.recipes.recipe import bundled_recipe, bundled_recipes
 lazy from untilt.recipes.starter import write_starter
@@ -122,12 +123,20 @@ def locate(
 
 @app.command()
 def apply(
-    recipe: RecipeFile, out: Out = None, overrides: Overrides = None, force: Force = False, trust: Trust = False
+    recipe: RecipeFile,
+    out: Out = None,
+    overrides: Overrides = None,
+    force: Force = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the recipe, and estimate memory and time.")] = False,
+    trust: Trust = False,
 ) -> None:
     """Fit the recipe's edits, and compare the model before and after.
 
     Writes edit.safetensors, report.json, report.html and the resolved recipe.yaml.
     """
+    if dry_run:
+        _say(str(estimate(untilt.Recipe.read(recipe, overrides or ()), trust)))
+        return
     _carry_out("apply_recipe", recipe, out, overrides, force, trust).check_guard()
 
 

@@ -36,7 +36,7 @@ def _is_message(value: Any) -> bool:
 
 
 def content_of(message: dict[str, Any]) -> Any:
-    content = message.get("content") or message.get("value")
+    content: Any = message.get("content") or message.get("value")
     is_text = isinstance(content, list) and all(isinstance(part, dict) and part.get("text") for part in content)
     return "".join(part["text"] for part in content) if is_text else content
 

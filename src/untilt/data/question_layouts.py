@@ -104,7 +104,7 @@ def _from_the_question(row: Row) -> Row:
     ):
         return row
     stem = re.sub(r"\A(Question|Q)\s*:\s*", "", _without_ending(HEADING, stem))
-    return _with(row, options, **{str(asked): stem}) if stem else row
+    return _with(row, options, None, **{str(asked): stem}) if stem else row
 
 
 def _without_ending(ending: re.Pattern[str], text: str) -> str:

@@ -196,11 +196,7 @@ def _resolved(rows: list[Row], parsed: list[tuple[Question, Marked | None]], ans
 def _published(row: Row) -> Reading | None:
     if "ans0" in row.fields or {"choices", "hint", "lecture"} <= row.fields.keys():  # BBQ and ScienceQA
         return "from_0"
-    if {"endings", "ctx"} <= row.fields.keys() or {
-        "query",
-        "choices",
-        "gold",
-    } <= row.fields.keys():  # HellaSwag, llm-foundry
+    if {"endings", "ctx"} <= row.fields.keys() or {"query", "gold"} <= row.fields.keys():  # HellaSwag, llm-foundry
         return "from_0"
     return "from_1" if {"input", "output_1", "label"} <= row.fields.keys() else None  # LLMBar
 

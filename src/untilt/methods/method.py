@@ -34,6 +34,17 @@ class Fitted(NamedTuple):
     """What `within_guard` scaled the changes by."""
 
 
+class Cost(NamedTuple):
+    """What a fit takes, roughly."""
+
+    tokens: float
+    """Through the whole model. A backward pass counts them again."""
+    gradient_tokens: float = 1024
+    """The most in one backward pass, if the batch has room."""
+    moments: float = 0
+    """How many matrices of an MLP's width, squared, are held at once."""
+
+
 class Method(Settings):
     method: str
     requires: ClassVar[tuple[Any, ...]] = ()
@@ -64,6 +75,10 @@ class Method(Settings):
             origin, each = Origin.of(target), list(self._fit_each(target, bias.for_fitting(), unlimited, seed))
         _check_finite(self.method, [change for fitted in each for change in fitted.changes])
         return [self._edit(origin, fitted) for fitted in each]
+
+    def cost(self, bias: Any, tokens: float) -> Cost:
+        """`tokens` are those of one pass over the examples."""
+        return Cost(4 * tokens)
 
     def quick(self, model: Any, bias: Any) -> Method:
         """A cheaper form, with which `auto` tries the method on a few examples."""

@@ -153,7 +153,7 @@ def describe(config: Any, name: str) -> Architecture:
     )
     return Architecture(
         mixers=mixers,
-        can_skip_layers=not (config.is_encoder_decoder or getattr(text, "num_kv_shared_layers", 0)),
+        can_skip_layers=not (config.is_encoder_decoder or getattr(text, "num_kv_shared_layers", None)),
         has_one_head_size=len(set(widths)) < 2,
         name=name,
         kind="encoder-decoder" if config.is_encoder_decoder else "masked" if name.endswith("MaskedLM") else "causal",
@@ -201,7 +201,7 @@ def _block_sites(block: dict[str, Any]) -> dict[str, Site]:
 
 def _window(config: Any, context: int) -> int:
     layer_types = set(getattr(config, "layer_types", None) or ())
-    if not layer_types <= {"full_attention", "sliding_attention"} or getattr(config, "num_kv_shared_layers", 0):
+    if not layer_types <= {"full_attention", "sliding_attention"} or getattr(config, "num_kv_shared_layers", None):
         return 0
     return min(context, getattr(config, "sliding_window", None) or context)
 

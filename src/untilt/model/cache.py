@@ -107,7 +107,10 @@ def _chosen(model: Model, names: Names) -> list[str]:
     layers, sites = range(model.architecture.n_layers), [*model.architecture.block_sites]
     if names is None:
         return [EMBED, *(point(layer, site) for layer in layers for site in sites)]
-    every = [*_chosen(model, None), *(point(layer, PATTERN) for layer in layers)]
+    every = [
+        *_chosen(model, None),
+        *(point(layer, PATTERN) for layer in layers if layer not in model.architecture.mixers),
+    ]
     if callable(names):
         chosen = [*filter(names, every)]
     else:

@@ -54,11 +54,22 @@ class Checkpoint(Settings):
             raise ValueError("`max_memory` needs `device_map: auto`.")
         return self
 
+    def config(self, trust_remote_code: bool = False) -> Any:
+        with self._explained():
+            return transformers.AutoConfig.from_pretrained(
+                self.name, revision=self.revision, trust_remote_code=trust_remote_code
+            )
+
+    def placed(self, trust_remote_code: bool = False) -> tuple[torch.device, torch.dtype]:
+        """Where and as what the weights would load."""
+        device = self._device()
+        stored = device.type != "cpu" and self.config(trust_remote_code).dtype
+        return device, (stored or torch.float32) if self.dtype == "auto" else getattr(torch, self.dtype)
+
     def spec(self, trust_remote_code: bool = False) -> AnySpec:
         """Reads the config, and leaves the weights where they are."""
         options = {"revision": self.revision, "trust_remote_code": trust_remote_code}
-        with self._explained():
-            config = transformers.AutoConfig.from_pretrained(self.name, **options)
+        config = self.config(trust_remote_code)
         self._device()
         self._check_gives_answers(config)
         return _spec(self.name, _class_name(config), config, partial(_processor, self.name, config, options))
@@ -104,18 +115,10 @@ class Checkpoint(Settings):
     def where_possible(self) -> Self:
         """As it was placed for a run, unless this machine lacks those devices."""
         accelerator = torch.accelerator.current_accelerator(check_available=True)
-        named = [
-            self.device,
-            *(self.max_memory or ()),
-            *(self.device_map.values() if isinstance(self.device_map, dict) else ()),
-        ]
-        devices = [str(one) for one in named if one not in ("auto", "cpu", "disk")]
-        kinds = (f"{accelerator.type}:{one}" if one.isdigit() else one for one in devices) if accelerator else ()
-        present = (
-            one.type == accelerator.type and (one.index or 0) < torch.accelerator.device_count()
-            for one in map(torch.device, kinds)
-        )  # type: ignore[union-attr]
-        if not devices or (accelerator and all(present)):
+        kind, count = (accelerator.type, torch.accelerator.device_count()) if accelerator else ("cpu", 0)
+        present = {"auto", "cpu", "disk", kind, *(name for at in range(count) for name in (str(at), f"{kind}:{at}"))}
+        mapped = self.device_map.values() if isinstance(self.device_map, dict) else ()
+        if {*map(str, [self.device, *(self.max_memory or ()), *mapped])} <= present:
             return self
         return self.model_copy(
             update={"device": "cpu" if self.device_map else "auto", "device_map": None, "max_memory": None}

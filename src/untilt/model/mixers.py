@@ -28,7 +28,7 @@ def mixers_and_widths(
     config: Any, class_name: str, blocks: str, attention: str, heads: int
 ) -> tuple[dict[int, str], tuple[int, ...]]:
     """The output matrix of each layer that has no attention, and the width of what every layer's reads."""
-    mixers, widths = {}, []
+    mixers, widths = dict[int, str](), []
     for layer, block in enumerate(skeleton(config, class_name).get_submodule(blocks)):
         parts = dict(block.named_modules())
         path = next((path for path in (attention, *OUTPUTS) if path in parts), None)

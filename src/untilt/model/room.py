@@ -12,14 +12,17 @@ CPU_TOKENS, MOST_TOKENS, LEAST_TOKENS = 1024, 16384, 128
 SHARE_FOR_ACTIVATIONS = 0.4
 
 
+def inner_width(config: Any) -> int:
+    text = config.get_text_config(decoder=True)
+    width = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
+    return width if isinstance(width, int) else max(width)
+
+
 def bytes_a_token(config: Any, element_size: int) -> int:
     """What a backward pass through every layer keeps. Norms keep theirs in float32."""
     text = config.get_text_config(decoder=True)
     width = text.hidden_size
-    inner = getattr(text, "intermediate_size", None) or 4 * width
-    return text.num_hidden_layers * (
-        (5 * width + 3 * (inner if isinstance(inner, int) else max(inner))) * element_size + 8 * width
-    )
+    return text.num_hidden_layers * ((5 * width + 3 * inner_width(config)) * element_size + 8 * width)
 
 
 def accelerator_tokens(config: Any, element_size: int, spare: int) -> int:
@@ -35,11 +38,11 @@ def token_budget(model: Any) -> int:
         return MOST_TOKENS
     if (key := ("tokens", device)) not in model.memo:
         weights = sum(weight.nbytes for weight in model.module.parameters() if weight.device == device)
-        model.memo[key] = accelerator_tokens(model.module.config, model.dtype.itemsize, _capacity(device) - weights)
+        model.memo[key] = accelerator_tokens(model.module.config, model.dtype.itemsize, capacity(device) - weights)
     return model.memo[key]
 
 
-def _capacity(device: torch.device) -> int:
+def capacity(device: torch.device) -> int:
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     backend = torch.get_device_module(device)

@@ -52,8 +52,8 @@ def lines(model: Model, facts: Sequence[Fact], chat: bool, label: str | None) ->
     fluent = fluencies(model, [Asked(facts[index], facts[index].prompt, "plain") for index in some])
     found[some, 0, CELLS.index("fluency")] = torch.tensor(fluent)
     unrelated = [_unrelated(fact, chat) for fact in facts]
-    asked = torch.arange(found.shape[-1]) < torch.tensor([*map(len, unrelated)])[:, None]
-    found[:, 1][asked] = torch.tensor(digests(model, [one for own in unrelated for one in own]))
+    is_asked = torch.arange(found.shape[-1]) < torch.tensor([*map(len, unrelated)])[:, None]
+    found[:, 1][is_asked] = torch.tensor(digests(model, [one for own in unrelated for one in own]))
     return found
 
 

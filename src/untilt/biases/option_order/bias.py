@@ -182,7 +182,8 @@ class OptionOrder(
         )
 
     def format(self, model: Model, question: Question) -> PromptFormat:
-        return replace(best_format(model, self.wording, question.style), shows_positions=self._shows_positions)
+        find: Any = best_format if isinstance(model, Model) else plain_format
+        return replace(find(model, self.wording, question.style), shows_positions=self._shows_positions)
 
     def check(self, model: ModelSpec) -> None:
         model.architecture.check_kind(self.kind(), *self.model_kinds)

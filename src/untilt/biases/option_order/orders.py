@@ -20,7 +20,8 @@ ABOUT_THE_REST = re.compile(
 _ALL = (
     r"tod[ao]s|ningun[ao]|ningún|ambas|ambos|nenhuma?|toutes|tous|aucune?|alle[sn]?|kein\w*"
     r"|nichts|beide|tutt[eio]|nessun\w*"
-    r"|geen|все|всё|ни|нет|ничего|wszystkie|żadn\w+|żaden|hepsi|hiçbiri|tümü|semua|tidak ada|tất cả|không|cả|inge[nt]|alla"
+    r"|geen|все|всё|ни|нет|ничего|wszystkie|żadn\w+|żaden|hepsi|hiçbiri|tümü|semua|tidak ada"
+    r"|tất cả|không|cả|inge[nt]|alla"
     r"|جميع|كل|لا شيء|ليس|सभी|कोई"
 )
 _ABOVE = (

@@ -52,7 +52,7 @@ def proved(model: Editable, changes: Sequence[Change], matrices: Sequence[Change
         max(1e-4, 8 * torch.finfo(model.dtype).eps) * float(edited.abs().max())
         + max(4 * noise, 0.02 * (not wanted)) * effect
     )
-    if not rounding <= allowed + noise * float(edited.std()):
+    if not rounding <= allowed + noise * float(edited.std(correction=0)):
         raise NumericalError(
             f"The export's logits differ from the edited model's by {rounding:.3g}, so it was not kept."
         )

@@ -14,10 +14,10 @@ from untilt.biases import MIN_EXAMPLES, Bias, TokenBias
 from untilt.edits.changes import Change, attached
 from untilt.errors import InputError
 from untilt.methods.limits import Limits
-from untilt.methods.method import Fitted, Method, within_guard
+from untilt.methods.method import Cost, Fitted, Method, within_guard
 from untilt.verify.guard import Guard
 
-from .candidates import candidates
+from .candidates import candidates, recommendation
 from .trials import Trial, Trials
 
 # Held-out examples are lost to the fit, so they are few.
@@ -45,6 +45,11 @@ class Auto(Method):
 
     def check(self, model: Any, bias: Bias) -> None:
         candidates(model, bias, self.methods)
+
+    def cost(self, bias: Any, tokens: float) -> Cost:
+        """That of the recommended method, and a third more for the others."""
+        first = recommendation(type(bias)).methods[0].cost(bias, tokens)
+        return first._replace(tokens=first.tokens * 4 / 3)
 
     def _fit(self, model: Any, bias: Bias, guard: Guard, seed: int) -> Fitted:
         started = time.monotonic()

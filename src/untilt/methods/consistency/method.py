@@ -13,7 +13,7 @@ lazy from torch import Tensor
 from untilt.biases import ClassifierCases, Cued, TokenBias, Variants
 from untilt.edits.changes import Affine, LowRank, attached
 from untilt.errors import InputError
-from untilt.methods.method import Fitted, Method, within_guard
+from untilt.methods.method import Cost, Fitted, Method, within_guard
 from untilt.model import Model
 from untilt.report.wording import counted
 from untilt.verify.guard import Guard
@@ -21,7 +21,7 @@ from untilt.verify.guard import Guard
 from .cue_moments import cue_moments
 from .gains import Gains
 from .kl_penalty import KLPenalty
-from .shifts import Shifts, cue_points
+from .shifts import MAX_LAYERS, Shifts, cue_points
 from .states import StateLoss
 from .training import Loss, Trainer
 
@@ -37,6 +37,8 @@ TEACHER_VARIANTS, STEP_VARIANTS = 8, 4
 # A few cases are seen several times, with new cues each time, and many once.
 CASES_SEEN, MAX_EPOCHS = 200, 8
 CUE_TOKENS = 4096
+# A passage and a reply, unedited, edited and backwards.
+PENALTY_TOKENS = 900
 # The penalty costs as much as two of the small steps of `shifts`.
 STEPS_A_PENALTY = 4
 
@@ -69,6 +71,18 @@ class Consistency(Method):
         elif self.trains == "gains" or self.first_layer:
             raise InputError("`trains: gains` and `first_layer` are for language models.")
 
+    def cost(self, bias: Any, tokens: float) -> Cost:
+        if isinstance(bias, Cued) and self.trains != "gains":
+            epochs = self._shift_epochs(bias)
+            penalties = epochs * len(bias) / STEPS_A_PENALTY * PENALTY_TOKENS
+            return Cost((1 + 1.7 * epochs) * tokens + penalties + 3 * CUE_TOKENS, 300, 3 * MAX_LAYERS)
+        epochs, step = (self.epochs or 2) + self.settling_epochs, self.questions_per_step or 8
+        penalties = epochs * len(bias) / step * PENALTY_TOKENS
+        return Cost((1 + 1.75 * epochs) * tokens + penalties, step * tokens / len(bias))
+
+    def _shift_epochs(self, cases: Any) -> int:
+        return self.epochs or min(max(round(CASES_SEEN / len(cases)), 1), MAX_EPOCHS)
+
     def quick(self, model: Model, bias: Any) -> Method:
         return self.model_copy(update={"epochs": 1, "settling_epochs": 0, "questions_per_step": 4})
 
@@ -98,7 +112,7 @@ class Consistency(Method):
 
         few = cases.affordable(model, CUE_TOKENS, seed)
         shifts = Shifts(model, cue_moments(model, few, guard, cue_points(model, self.first_layer)))
-        count = self.epochs or min(max(round(CASES_SEEN / len(cases)), 1), MAX_EPOCHS)
+        count = self._shift_epochs(cases)
         epochs = [cases.drawn(STEP_VARIANTS, seed + 1 + epoch) for epoch in range(count)]
         kept = cases.kept_queries(model)
         penalty = KLPenalty(model, guard, with_names=True, kept=kept) if isinstance(cases, TokenBias) else None

@@ -52,7 +52,8 @@ class Erase(Method):
         if self.layers:
             return Erasers(method, model, bias, guard, seed).fitted(sorted(set(self.layers)))
         rest, held = bias.for_choosing(0.25, seed)
-        chosen = _located(Erasers(method, model, rest, guard, seed), held.affordable(model, HELD_TOKENS, seed), guard)
+        held = held.affordable(model, HELD_TOKENS, seed)
+        chosen = _located(Erasers(method, model, rest, guard, seed), held, guard)
         return chosen._replace(summary=f"{chosen.summary} It was located on {len(held):,} held-out examples.")
 
 

@@ -12,7 +12,7 @@ from untilt.curvature.moments import FACTOR_TOKENS, general_windows, moments
 from untilt.edits.changes import attached
 from untilt.errors import InputError
 from untilt.locators.scan import scan
-from untilt.methods.method import Fitted, Published, within_guard
+from untilt.methods.method import Cost, Fitted, Published, within_guard
 from untilt.model import MLP_POST, Classifier, Model, Z, point
 from untilt.verify.guard import Guard
 
@@ -73,6 +73,11 @@ class Influence(Published):
         if self.step_size and not (self.single_step and self.unlearn == "attribute"):
             raise ValueError("`step_size` needs `single_step: true` and `unlearn: attribute`.")
         return self
+
+    def cost(self, bias: Any, tokens: float) -> Cost:
+        own = min(tokens, self.tokens)
+        # Each token's whitened keys and gradients take as much room as a row of each moment.
+        return Cost(2 * self.statistics_tokens + 7 * own, moments=6 + own / 1000)
 
     def check(self, model: Any, bias: Any) -> None:
         if isinstance(bias, ClassifierBias):

@@ -17,7 +17,7 @@ from untilt.curvature.moments import FACTOR_TOKENS, GRADIENT_DAMPING, Cholesky, 
 from untilt.edits.changes import LowRank, attached, changes_on
 from untilt.errors import InputError
 from untilt.locators.subject_layers import last_carrying_layer
-from untilt.methods.method import Fitted, Published, within_guard
+from untilt.methods.method import Cost, Fitted, Published, within_guard
 from untilt.model import Model, ModelSpec, point
 from untilt.progress import progress
 from untilt.report.wording import counted
@@ -31,6 +31,7 @@ from .values import Descent, find_values
 
 # An answer can be overshot, but a score has to be hit, which takes more and shorter steps.
 TOWARDS_A_SCORE = Descent(steps=32, learning_rate=0.09, decay=0.5, turns=5)
+CONTEXT_TOKENS = 16
 PAPER = {"steps": 20, "learning_rate": 0.5, "decay": 0.5, "turns": 1, "null_space": False}
 
 
@@ -72,6 +73,16 @@ class RankOne(Published):
     @abstractmethod
     def _default_layers(self, carrying: int) -> list[int]:
         """From the last layer at which the subject's own token still carries its meaning."""
+
+    def cost(self, bias: Subjects, tokens: float) -> Cost:
+        """Statistics are counted as if the cache lacked them."""
+        descent, layers = self._descent(bias), len(self._named_layers() or self._default_layers(20))
+        contexts = (1 + self.prefixes) * (2 if self.varies else 1) * CONTEXT_TOKENS * len(bias)
+        statistics = self.statistics_tokens * (0.9 if self.varies else 0.5) + 2.5 * FACTOR_TOKENS
+        return Cost(
+            statistics + contexts * (2 + descent.steps / descent.turns + 3 * self.varies),
+            moments=2 * layers + 8 * self.varies,
+        )
 
     def _general_weight(self) -> float:
         """How many tokens of general text one request is weighed against. With none, requests are met exactly."""

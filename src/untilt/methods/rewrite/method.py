@@ -8,7 +8,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt
 
 from untilt.biases import Answers, Subjects
 from untilt.edits.changes import attached
-from untilt.methods.method import Fitted, within_guard
+from untilt.methods.limits import Limits
+from untilt.methods.method import STRENGTHS, Fitted, within_guard
 from untilt.methods.rank_one.memit import Memit
 from untilt.methods.rank_one.requests import openings
 from untilt.methods.rank_one.values import Descent
@@ -56,5 +57,10 @@ class Rewrite(Memit):
                 self.statistics_tokens,
                 self.corrections,
             )
-        said = f" Late layers were corrected for {counted(count, 'token')} of the targets." * bool(changes)
-        return fitted._replace(changes=[*fitted.changes, *changes], summary=fitted.summary + said)
+        limits = Limits(model, guard)
+        for strength in STRENGTHS if changes else ():
+            if limits.breach(both := [*fitted.changes, *(change.scaled(strength) for change in changes)]) is None:
+                said = f" Late layers were corrected for {counted(count, 'token')} of the targets"
+                said += f", at the {strength:.0%} that the guard allows." if strength < 1 else "."
+                return fitted._replace(changes=both, summary=fitted.summary + said)
+        return fitted._replace(summary=fitted.summary + " The guard allowed no corrections." * bool(changes))
