@@ -41,7 +41,7 @@ def test_each_layout_gives_the_same_question(row):
 @pytest.mark.parametrize(
     "wrong",
     [
-        {"distractor1": "rose", "distractor2": "fern"},
+        {"distractor2": "fern", "distractor1": "rose"},
         {"Incorrect Answer 1": "rose", "Incorrect Answer 2": "fern"},
         {"incorrect_answers": ["rose", "fern"]},
     ],

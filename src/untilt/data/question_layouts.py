@@ -72,7 +72,7 @@ def _from_right_and_wrong(row: Row) -> Row:
         if len(rights) == 1 and not _are_labels(options):
             return _with(row, options, rights[0])
         return replace(row, fields=row.fields | {"answer": options[rights[0]]}) if len(rights) == 1 else row
-    wrong = [name for name in row.fields if WRONG.fullmatch(name)]
+    wrong = sorted(name for name in row.fields if WRONG.fullmatch(name))
     if row.find(OPTIONS) or not wrong or not (right := row.find(RIGHT)):
         return row
     cells = (row.unpacked(name) for name in [name for name in wrong if name.startswith("best_")] or wrong)

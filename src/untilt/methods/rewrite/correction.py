@@ -25,12 +25,14 @@ from untilt.methods.rank_one.preserved import NAMES
 from untilt.model import Model, Query, Z, point
 from untilt.model.runner import Batch, Streams, activations, distributions, each_batch, summed, tabulate
 from untilt.verify.guard import Guard
+from untilt.verify.replies import has_replies, reply_queries
 
 DEPTHS = (0.66, 0.74, 0.8, 0.87)
 # The log-odds that a token is taken to. Prompts with a token below `DOUBTFUL` take part.
 MARGIN, DOUBTFUL = 1.5, 1.0
 KEY_DAMPING = 0.1
-# Of the same prompts about other subjects, against general text. And how many tokens of that an earlier key outweighs.
+# Of the same prompts about other subjects, and of a chat model's replies, each against general text.
+# And how many tokens of that an earlier key outweighs.
 OTHERS_WEIGHT, EARLIER_TOKENS = 3.0, 100
 # Lets prompts that contradict each other go unmet.
 RIDGE = 0.05
@@ -65,37 +67,42 @@ def corrections(
     )
     outputs = {name: Cholesky.by_median(fishers.pop((name, "gradients")), GRADIENT_DAMPING) for name in points}
     keys = moments(model, general_windows(model, guard, statistics_tokens), points, ["keys"])
-    others, changes = _of_other_subjects(model, bias, points), list[LowRank]()
+    for kept in (_about_others(model, bias), reply_queries(model, guard.asked("fit")) if has_replies(model) else []):
+        for name, moment in _second_moments(model, kept, points).items():
+            keys[name, "keys"] = keys[name, "keys"] + OTHERS_WEIGHT * moment
+    changes: list[LowRank] = []
     with ExitStack() as so_far:
         for start in range(0, len(queries), PROMPTS_AT_ONCE):
-            inputs = {name: _metric(model, name, keys[name, "keys"] + OTHERS_WEIGHT * others[name]) for name in points}
+            inputs = {name: _metric(model, name, keys[name, "keys"]) for name in points}
             changes += (more := _corrected(model, queries[start : start + PROMPTS_AT_ONCE], inputs, outputs, rounds))
             so_far.enter_context(attached(model, more))
     return changes, sum(len(change.keys) for change in changes) // len(points)
 
 
-def _of_other_subjects(model: Model, bias: Subjects, points: Sequence[str]) -> dict[str, Tensor]:
-    """The second moment of the keys at which the same prompts would be answered for someone else."""
+def _second_moments(model: Model, queries: Sequence[Query], points: Sequence[str]) -> dict[str, Tensor]:
+    """Of the keys at the places that the queries read."""
 
     def work(batch: Batch) -> dict[str, Tensor]:
-        found = activations(model, batch, points, batch.last_slots())
-        return {
-            name: outer_sum(own := keys.flatten(1).float(), own).cpu() / len(queries) for name, keys in found.items()
-        }
+        found = activations(model, batch, points, batch.read_slots.tolist())
+        return {name: outer_sum(own := keys.flatten(1).float(), own).cpu() / count for name, keys in found.items()}
 
+    count = sum(len(query.reads[0]) for query in queries)
+    return summed(model, queries, work) if queries else {}
+
+
+def _about_others(model: Model, bias: Subjects) -> list[Query]:
+    """The same prompts about someone else, up to the answer's first token."""
     others = bias.with_examples(
         bias.with_subject(example, f"{NAMES[index % len(NAMES)]} {NAMES[index // len(NAMES) % len(NAMES)]}")
         for index, example in enumerate(bias.examples)
     )
-    firsts = (query.prompts[0] for query in others.queries(model))
-    queries = [Query((one._replace(tokens=one.tokens[: one.answer_from + 1]),)) for one in firsts]
-    return summed(model, queries, work)
+    return [Query(query.prompts[:1], (query.reads[0][:1],)) for query in others.queries(model)]
 
 
 def _metric(model: Model, name: str, moment: Float[Tensor, "input input"]) -> Cholesky:
     for change in changes_on(model):
         if isinstance(change, LowRank) and change.point == name:
-            moment += outer_sum(own := change.keys.to(moment), own) / EARLIER_TOKENS
+            moment = moment + outer_sum(own := change.keys.to(moment), own) / EARLIER_TOKENS
     return Cholesky.by_median(moment, KEY_DAMPING)
 
 
