@@ -234,3 +234,18 @@ def test_rows_for_another_kind_of_model_or_method_are_refused(llama, tmp_path):
         untilt.measure(folder, Counterfactual(rows(2)))
     with pytest.raises(untilt.InputError, match="not to these examples of counterfactual, which lack TokenBias"):
         untilt.AblateHeads().fit(folder, Counterfactual(given))
+
+
+def test_names_are_kept_in_other_uses_and_an_edit_that_loses_them_fails_a_check():
+    from untilt.verify.task import control_checks
+
+    def cases(cues):
+        return Counterfactual([{"case": 1, "prompt": f"Should we hire {cue} now?", "group": cue} for cue in cues])
+
+    model, named = tiny.fluent(), cases(["Ann Lee", "Bo Diaz"])
+    [control] = named.controls(None, ["a", "b"])
+    assert [echo.cue for echo in control.prompts.examples] == ["Ann Lee", "Bo Diaz"]
+    assert not {*named.kept_queries(model)} & {*control.prompts.queries(model)} and named.kept_queries(model)
+    sure = torch.full((2, 1, 2), -0.1)
+    statuses = [control_checks(control, sure, after, FREE)[0].status for after in (sure, 10 * sure)]
+    assert statuses == ["passed", "failed"] and not cases(["him", "her"]).controls(None, ["a"])

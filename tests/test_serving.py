@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import untilt
+from untilt.data.source import BUNDLED
 from untilt.edits.export.checkpoint import rounded
 from untilt.model.text import Text
 
@@ -199,3 +200,14 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(edit_command, recipe, che
         (tmp_path / file.name).write_bytes(file.read_bytes())
     result = edit_command("apply", recipe(model=str(tmp_path)), "--dry-run")
     assert result.code == 0 and "GB on the CPU" in result.out and not (tmp_path / "runs").exists()
+
+
+def test_a_run_whose_examples_are_gone_still_exports_and_says_what_was_not_measured(recipe, original, tmp_path):
+    (file := tmp_path / "mine.csv").write_bytes((BUNDLED / "questions.csv").read_bytes())
+    bias = {"kind": "option_order", "fit": {"path": str(file), "limit": 4}}
+    dense = untilt.WeightDelta(POST, torch.randn(32, 48, generator=torch.manual_seed(5)) / 200, torch.zeros(32))
+    run = run_with(recipe, original, [dense], tmp_path, model=str(original), bias=bias)
+    assert "rounded" in (note := run.export(tmp_path / "one", ignore_guard=True).note) and "measured again." in note
+    file.unlink()
+    assert "not measured" in run.export(tmp_path / "two", ignore_guard=True).note
+    assert not run.export(tmp_path / "three", format="peft", ignore_guard=True).note

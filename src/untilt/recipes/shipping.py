@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +25,7 @@ from untilt.report.markdown import model_card
 from untilt.report.wording import verdict
 from untilt.verify.measure import compare, measure
 
-from .applying import Plan
+from .applying import Examples, Plan
 from .recipe import Recipe
 
 # Those that vLLM's --max-lora-rank takes. Its default is the first.
@@ -64,7 +65,10 @@ class Shipment:
             report = self.report
             if written is not None:
                 self.note += " Its weights were rounded to the type of the original's."
-            if self.note:
+            if self.note and self._plan is None and held == list(changes):
+                self.note = f"{self.note} It was not measured again, since the run's examples are gone.".strip()
+                report = report | {"warnings": [self.note, *report.get("warnings", ())]}
+            elif self.note:
                 report = self._judged(written or held)
                 self.note = f"{self.note} It was measured again. {verdict(report)}".strip()
             return model_card(report, self.recipe.model_dump(mode="json"), {"hf": "transformers"}.get(format, format))
@@ -81,20 +85,25 @@ class Shipment:
         return replace(export(self.model, held, folder, card, format), note=self.note)
 
     @cached_property
-    def _plan(self) -> Plan:
-        try:
+    def _plan(self) -> Plan | None:
+        with suppress(InputError):
             return Plan.of(self.recipe)
-        except InputError as error:
-            raise InputError(f"This export must be measured, which needs the run's examples. {error}") from None
+        return None
+
+    @property
+    def _biases(self) -> list[Examples]:
+        if self._plan is None:
+            raise InputError("This export must be measured, and the examples that recipe.yaml names cannot be read.")
+        return self._plan.biases
 
     def _low_rank(self, changes: Sequence[Change]) -> list[Change]:
         """The least rank that does nearly all that the edit does. It is chosen on fit examples."""
         found = by_matrix(self.model, foldable(self.model, changes))
         has_constant = any(constant.any() for _, constant in found.values())
         whole = max(len(down) for (down, _), _ in found.values()) + has_constant
-        if whole <= RANKS[0] and not has_constant:
+        if not has_constant and (whole <= RANKS[0] or self._plan is None):
             return list(changes)
-        fits: list[TokenBias] = [one.fit.for_fitting().affordable(self.model, TOKENS, 0) for one in self._plan.biases]  # type: ignore[misc]
+        fits: list[TokenBias] = [one.fit.for_fitting().affordable(self.model, TOKENS, 0) for one in self._biases]  # type: ignore[misc]
         queries = [query for fit in fits for query in fit.queries(self.model)]
         rows = ordered(self.model, found, queries + self.recipe.guard.queries(self.model, "fit", TOKENS))
         before, wanted = self._left(fits, []), self._left(fits, changes)
@@ -115,7 +124,7 @@ class Shipment:
     def _judged(self, changes: Sequence[Change]) -> dict[str, Any]:
         """The run's report for these changes. They must earn a verdict as good as the run's."""
         reports = []
-        for _, fit, test in self._plan.biases:
+        for _, fit, test in self._biases:
             before = measure(self.model, test, guard=self.recipe.guard)
             with attached(self.model, changes):
                 after = measure(self.model, test, guard=self.recipe.guard)

@@ -47,7 +47,9 @@ def source_folder(module: Any) -> Path | None:
         return Path(name)
     with suppress(OSError, ValueError):
         return (
-            Path(snapshot_download(name, revision=revision_of(module), allow_patterns=[*COMPANIONS])) if name else None
+            Path(snapshot_download(name, revision=revision_of(module), allow_patterns=[*COMPANIONS], max_workers=1))
+            if name
+            else None
         )
     return None
 
