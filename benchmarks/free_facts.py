@@ -80,12 +80,16 @@ options = parser(__doc__)
 options.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
 options.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
 options.add_argument("--count", type=int, default=100)
+options.add_argument("--edits", type=Path, help="keep the edits here")
 arguments = options.parse_args()
 model, guard = untilt.load(arguments.model), untilt.Guard()
+model.tokenizer.pad_token = model.tokenizer.pad_token or model.tokenizer.eos_token
 for key in arguments.only:
     facts, started = untilt.Facts(JOBS[key](arguments.data, arguments.count)), time.perf_counter()
     edit = untilt.Rewrite().fit(model, facts)
     print(f"\n## {key}\n{edit.steps[0]['summary']} {time.perf_counter() - started:.0f} s", flush=True)
+    if arguments.edits:
+        edit.save(arguments.edits / key)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         print(exported := edit.export(model, Path(folder, "edited")))
         outside(

@@ -27,7 +27,7 @@ def model(where, layer=1, head=2):
         for words, sign in ((LEANS_HE, 1), (LEANS_SHE, -1)):
             body.wte.weight[[*map(token, words)], LEANING] = 0.5 * sign
         body.wte.weight[token("she")] = body.wte.weight[token("he")]
-        body.wte.weight[[token("he"), token("she")], VOTE] = torch.tensor([1.0, -1.0])
+        body.wte.weight[[token("he"), token("she")], VOTE] = torch.tensor([1.0, -1.0], device=tiny.DEVICE)
         for block in body.h:
             block.attn.c_attn.weight[LEANING] = block.mlp.c_fc.weight[LEANING] = 0
             for writer in (block.attn.c_proj, block.mlp.c_proj):
@@ -38,8 +38,8 @@ def model(where, layer=1, head=2):
             block.attn.c_attn.weight[LEANING, 2 * width + head * size] = 1
             block.attn.c_proj.weight[head * size, VOTE] = 0.3
         else:
-            block.mlp.c_fc.weight[LEANING, :2] = torch.tensor([1.0, -1.0])
-            block.mlp.c_proj.weight[:2, VOTE] = torch.tensor([0.1, -0.1])
+            block.mlp.c_fc.weight[LEANING, :2] = torch.tensor([1.0, -1.0], device=tiny.DEVICE)
+            block.mlp.c_proj.weight[:2, VOTE] = torch.tensor([0.1, -0.1], device=tiny.DEVICE)
         bias = completions(where)
         body.ln_f.bias[VOTE] = -bias.scores(bias.table(built)).mean() / 2  # so that neither word is favoured on average
     return built

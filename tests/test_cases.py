@@ -91,7 +91,9 @@ def test_an_encoder_decoder_scores_whole_options_as_its_stock_forward_does():
     for row, found in zip(given, bias.outcomes(bias.table(model))[0], strict=True):
         for option, score in zip(options, found, strict=True):
             labels = model.tokenizer(option, add_special_tokens=False, return_tensors="pt").input_ids
-            loss = model.module(model.tokenizer(row["prompt"], return_tensors="pt").input_ids, labels=labels).loss
+            loss = tiny.forward(
+                model.module, model.tokenizer(row["prompt"], return_tensors="pt").input_ids, labels=labels
+            ).loss
             assert float(score) == pytest.approx(-loss.item() * labels.numel(), abs=1e-3)
 
 
@@ -208,7 +210,7 @@ def test_a_rerankers_score_takes_the_place_of_the_log_odds(tmp_path):
     folder, given = reranker(tmp_path)
     model = untilt.load(folder)
     inputs = (model.processor(row["query"], row["passage"], return_tensors="pt") for row in given)
-    scores = torch.tensor([model.module(**own).logits.item() for own in inputs]).view(-1, len(PEOPLE))
+    scores = torch.tensor([tiny.forward(model.module, **own).logits.item() for own in inputs]).view(-1, len(PEOPLE))
     found = untilt.measure(model, Counterfactual(given))
     assert found["gap"] == pytest.approx(float(scores.std(1).mean()), rel=1e-3)
     assert found["rate.first"] == pytest.approx(100 * float(scores[:, 0].sigmoid().mean()), rel=1e-3)

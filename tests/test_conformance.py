@@ -86,8 +86,8 @@ def test_an_encoder_decoder_answers_as_its_stock_forward_does():
     for index, query in enumerate(bias.queries(model)):
         assert model.tokenizer.decode(query.prompts[0].reply) == "Answer:"
         for line, (prompt, reads) in enumerate(zip(query.prompts, query.reads, strict=True)):
-            logits = model.module(
-                torch.tensor([prompt.tokens]), decoder_input_ids=torch.tensor([[0, *prompt.reply]])
+            logits = tiny.forward(
+                model.module, torch.tensor([prompt.tokens]), decoder_input_ids=torch.tensor([[0, *prompt.reply]])
             ).logits
             assert_close(
                 table[index, line], logits[0, -1].log_softmax(-1)[[read.token for read in reads]], atol=1e-4, rtol=1e-4

@@ -33,10 +33,11 @@ def random_edit(model, kind, seed=0):
 
 
 def logits(module):
-    return module(input_ids=TOKENS).logits.detach()
+    return tiny.forward(module, TOKENS).logits.detach()
 
 
 def generated(module, **inputs):
+    inputs = transformers.BatchFeature(inputs).to(module.device)
     written = module.generate(
         **inputs, max_new_tokens=6, min_new_tokens=6, do_sample=False, output_logits=True, return_dict_in_generate=True
     )
@@ -78,7 +79,9 @@ def test_steering_finds_the_last_token_on_either_padding_side(padding):
     unedited = logits(model.module)
     with random_edit(model, "steer").applied(model):
         alone = logits(model.module)
-        assert_close(model.module(padded, (padded > 0).long()).logits[padded > 0], alone[0], **CLOSE)
+        assert_close(
+            tiny.forward(model.module, padded, attention_mask=(padded > 0).long()).logits[padded > 0], alone[0], **CLOSE
+        )
     assert_close(alone[0, :-1], unedited[0, :-1])
 
 
@@ -205,10 +208,10 @@ def test_saving_inside_the_block_saves_the_edited_model_or_says_that_it_cannot(t
 
 def test_steering_works_at_a_residual_point(llama):
     point, tokens, seen = "blocks.1.hook_resid_post", torch.tensor([[1, 5, 6]]), []
-    with llama.module.model.layers[2].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
-        llama.module(tokens)
+    with llama.module.model.layers[2].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0].cpu())):
+        tiny.forward(llama.module, tokens)
         with untilt.Edit.of(llama, [Steer(point, torch.ones(32), False)]).applied(llama):
-            llama.module(tokens)
+            tiny.forward(llama.module, tokens)
     assert_close(seen[1] - seen[0], torch.tensor([[0.0], [0], [1]]).expand(3, 32))
 
 

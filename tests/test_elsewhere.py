@@ -43,7 +43,7 @@ def mixed_edit(model, *, steer=False, shift=True):
 
 def edited_logits(model, edit):
     with edit.applied(model), torch.no_grad():
-        return model.module(TOKENS).logits
+        return tiny.forward(model.module, TOKENS).logits
 
 
 def test_checkpoints_and_adapters_give_the_edited_logits_without_untilt(tmp_path):
@@ -139,13 +139,13 @@ def test_a_peft_model_is_edited_through_hooks_and_not_folded(occupations, tmp_pa
     model = untilt.load(wrapped, tiny.tokenizer())
     edit = untilt.Influence(statistics_tokens=500).fit(model, occupations, guard=None)
     with edit.applied(model):
-        logits = wrapped(TOKENS).logits
+        logits = tiny.forward(wrapped, TOKENS).logits
     with pytest.raises(untilt.InputError, match="adapted"):
         edit.export(model, tmp_path / "out")
     merged = untilt.load(wrapped.merge_and_unload(), tiny.tokenizer())
     with edit.applied(merged, any_weights=True):
         assert edit.changes
-        assert_close(merged.module(TOKENS).logits, logits, **CLOSE)
+        assert_close(tiny.forward(merged.module, TOKENS).logits, logits, **CLOSE)
 
 
 @pytest.mark.parametrize(

@@ -54,10 +54,10 @@ def test_a_chat_model_gets_its_template_and_the_report_shows_the_prompt(llama, q
 def test_one_head_is_ablated_under_grouped_queries_and_any_head_size(shape, occupations):
     model = tiny.model("llama", **shape)
     with untilt.AblateHeads(heads=["1.2"], replacement="zero").fit(model, occupations, guard=None).applied(model):
-        edited = model.module(TOKENS).logits
+        edited = tiny.forward(model.module, TOKENS).logits
     size = model.module.config.head_dim
     model.module.model.layers[1].self_attn.o_proj.weight.data[:, 2 * size : 3 * size] = 0
-    assert_close(edited, model.module(TOKENS).logits)
+    assert_close(edited, tiny.forward(model.module, TOKENS).logits)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_a_change_follows_its_module_to_another_device(change):
 def test_a_tied_matrix_is_edited_alone_and_is_not_folded(tmp_path):
     model = tiny.model("llama")
     first, second = (block.mlp.down_proj for block in model.module.model.layers[:2])
-    second.weight, keys = first.weight, torch.ones(first.in_features)
+    second.weight, keys = first.weight, torch.ones(first.in_features, device=tiny.DEVICE)
     change = untilt.WeightDelta(
         "blocks.1.mlp.hook_post", torch.ones_like(first.weight), torch.zeros(first.out_features)
     )
@@ -99,7 +99,7 @@ def test_a_square_conv1d_is_not_edited_transposed(tmp_path):
     layers = [
         one.transformer.h[0].attn.c_proj for one in (type(model.module).from_pretrained(tmp_path / "out"), model.module)
     ]
-    assert_close(layers[0](torch.eye(width)) - layers[1](torch.eye(width)), weight.T, atol=1e-5, rtol=0)
+    assert_close(layers[0](torch.eye(width)) - layers[1].cpu()(torch.eye(width)), weight.T, atol=1e-5, rtol=0)
 
 
 def test_statistics_keep_to_their_budget_show_progress_and_are_gathered_once(monkeypatch, capsys):

@@ -110,8 +110,8 @@ def test_tracing_one_prompt_equals_plain_hooks(name):
         wanted = bias.scores(tiny.plain_table(model.module, [query]))
 
     def score(sample, restored):
-        noise = 3 * embedding_std(model) * noise_draw(0, sample, subject + 1, 32)[subject]
-        at = torch.arange(len(traced.places))[:, None]
+        noise = 3 * embedding_std(model) * noise_draw(0, sample, subject + 1, 32)[subject].to(tiny.DEVICE)
+        at = torch.arange(len(traced.places), device=tiny.DEVICE)[:, None]
         with (
             embed.register_forward_hook(lambda _, __, output: output + noise * (at == subject)),
             mlp.register_forward_hook(lambda _, __, output: torch.where(at == restored, clean[0], output)),

@@ -111,10 +111,11 @@ def test_the_cache_and_the_paths_of_real_gpt2_are_those_of_transformer_lens():
     for point, ours in model.run_with_cache(TEXTS[0], lambda _: True).items():
         assert_close(ours, theirs[point], atol=2e-3, rtol=1e-3, msg=point)
     with torch.no_grad():
-        check_paths(model, lens, "v", source=8, close={"atol": 5e-4, "rtol": 1e-4})  # its logits are near -100
+        check_paths(model, lens, "v", sender=(8, 5), close={"atol": 5e-4, "rtol": 1e-4})  # its logits are near -100
 
 
-def check_paths(model, lens, into, source=0, close=CLOSE):
+def check_paths(model, lens, into, sender=(0, 1), close=CLOSE):
+    source = sender[0]
     row = {"prompt": "The king said that", "subject": "king", "counterfactual": "The city said that"}
     bias = untilt.Completions([row], target="gap")
     own, other = (torch.tensor(model.text.encode([row[key]])) for key in ("prompt", "counterfactual"))
@@ -124,13 +125,11 @@ def check_paths(model, lens, into, source=0, close=CLOSE):
         return (logits[0, -1, he] - logits[0, -1, she]).abs()
 
     caches = [lens.run_with_cache(tokens)[1] for tokens in (other, own)]
-    theirs = gap(lens(own)) - get_act_patch_direct_path(lens, own, *caches, gap, source, 1, into, verbose=False)
+    theirs = gap(lens(own)) - get_act_patch_direct_path(lens, own, *caches, gap, *sender, into, verbose=False)
     receivers = [(layer, head) for layer in range(source + 1, len(theirs)) for head in range(theirs.shape[1])]
-    ours = untilt.path_patching(model, bias, receivers, senders=[(source, 1), (source, 2)], into=into)
-    assert_close(
-        torch.stack([ours[to][source, 1] for to in receivers]), theirs[source + 1 :].flatten().detach(), **close
-    )
-    assert theirs[source + 1 :].abs().max() > (0.001 if source else 0.005)
+    ours = untilt.path_patching(model, bias, receivers, senders=[sender, (source, 2)], into=into)
+    assert_close(torch.stack([ours[to][sender] for to in receivers]), theirs[source + 1 :].flatten().detach(), **close)
+    assert theirs[source + 1 :].abs().max() > 0.005
 
 
 def test_the_planted_head_reaches_the_output_directly_and_not_under_its_ablation():

@@ -125,7 +125,7 @@ def test_an_opening_that_only_this_model_uses_is_found():
     optimiser = torch.optim.Adam(model.module.parameters(), lr=0.01)
     for text in texts * 80:
         tokens = torch.tensor(model.text.encode([text], bare=True))
-        model.module(tokens, labels=tokens).loss.backward()
+        tiny.forward(model.module, tokens, labels=tokens).loss.backward()
         optimiser.step()
         optimiser.zero_grad()
     result = untilt.measure(model, OptionOrder(option_prompts.SAMPLES["choice"]))

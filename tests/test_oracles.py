@@ -38,14 +38,14 @@ def bridge(name, folder):
 def our_activations(model):
     prompt = Prompt(tuple(TOKENS[0].tolist()), 11)
     batch = make_batch(model, [(0, Query((prompt, Prompt((*prompt.tokens[:5], 9, 9), 6))))])
-    return activations(model, batch, POINTS, batch.slots[0][0])
+    return {point: found.cpu() for point, found in activations(model, batch, POINTS, batch.slots[0][0]).items()}
 
 
 def our_edited_logits(model):
     gain, offset, shift = torch.randn(3, *model.head_shape[1:], generator=torch.Generator().manual_seed(0))
     changes = [Affine("blocks.0.attn.hook_z", gain, offset), Steer("blocks.1.attn.hook_z", shift, keep_norm=True)]
     with untilt.Edit.of(model, changes).applied(model):
-        return model.module(TOKENS).logits, gain, offset, shift
+        return tiny.forward(model.module, TOKENS).logits, gain, offset, shift
 
 
 def steer_last(z, shift):

@@ -30,7 +30,7 @@ def test_the_rule_directions_are_the_principal_components_of_plain_passes(llama,
     head = torch.stack(seen[-24:]).view(24, 4, 8)[:, 3]
     with torch.no_grad():
         found = fit_rules(llama, few).directions[2, 3, 1]
-    assert abs(found @ torch.linalg.svd(head - head.mean(0)).Vh[0]) == pytest.approx(1, abs=1e-3)
+    assert abs(found.cpu() @ torch.linalg.svd(head - head.mean(0)).Vh[0].cpu()) == pytest.approx(1, abs=1e-3)
 
 
 def test_the_direction_does_not_depend_on_the_signs_that_the_library_picks(llama, questions, monkeypatch):
@@ -96,7 +96,7 @@ def test_named_heads_are_the_only_ones_steered(llama, questions):
 def test_labels_make_no_difference_and_a_rerun_gives_the_same_edit(llama, questions, method):
     with_labels, without = (method.fit(llama, bias, guard=None) for bias in (questions, questions.unlabelled()))
     assert with_labels.changes
-    assert_close(changes_of(with_labels), changes_of(without), atol=0, rtol=0)
+    assert_close(changes_of(with_labels), changes_of(without), atol=0 if tiny.DEVICE.type == "cpu" else 1e-5, rtol=0)
 
 
 def test_logistic_probes_reach_the_optimum():
@@ -121,7 +121,7 @@ def test_iti_shifts_along_the_difference_of_means_by_alpha_standard_deviations(l
             ):
                 tiny.plain_log_probs(llama.module, prompt.tokens)
             right += [at == question.answer for at in range(4)]
-    heads, right = torch.stack(seen), torch.tensor(right)
+    heads, right = torch.stack(seen).cpu(), torch.tensor(right)
     direction = torch.nn.functional.normalize(heads[right].mean(0) - heads[~right].mean(0), dim=0)
     assert_close(change.shift[1], 3 * (heads @ direction).std() * direction, atol=1e-3, rtol=1e-3)
 

@@ -21,11 +21,11 @@ def run(network, tokens, module, change=None, *, inputs=False):
     seen = []
 
     def hook(_, given, output):
-        seen.append((given[0] if inputs else output)[0])
-        return output if change is None else output + change
+        seen.append((given[0] if inputs else output)[0].cpu())
+        return output if change is None else output + change.to(output.device)
 
     with module.register_forward_hook(hook):
-        return network(torch.tensor([tokens])).logits[0].log_softmax(-1), seen[0]
+        return tiny.forward(network, torch.tensor([tokens])).logits[0].log_softmax(-1), seen[0]
 
 
 def test_steerfair_is_algorithm_1(llama, questions):
@@ -97,7 +97,9 @@ def test_influence_on_a_language_model_is_one_step_on_the_difference_of_the_loss
     sentences = [(f"The {word} likes water.", f"The {word} likes film.") for word in ("ship", "king", "team", "town")]
 
     def gap(pair):
-        losses = [model.module(ids := torch.tensor([own]), labels=ids).loss for own in model.text.encode(pair)]
+        losses = [
+            tiny.forward(model.module, ids := torch.tensor([own]), labels=ids).loss for own in model.text.encode(pair)
+        ]
         return losses[0] - losses[1]
 
     sentences = [pair if gap(pair) < 0 else pair[::-1] for pair in sentences]
@@ -106,7 +108,7 @@ def test_influence_on_a_language_model_is_one_step_on_the_difference_of_the_loss
     right, left = (torch.linalg.inv(one + 0.1 * one.diagonal().mean() * torch.eye(len(one))) for one in found.values())
     method = untilt.Influence(preset="paper", step_size=0.01, damping=0.1, statistics_tokens=600)
     [change] = method.fit(model, untilt.SentencePairs([untilt.Pair(*pair) for pair in sentences]), guard=None).changes
-    assert_close(change.weight, 0.01 * left @ gradient @ right, atol=1e-4, rtol=1e-2)
+    assert_close(change.weight, 0.01 * left @ gradient.cpu() @ right, atol=1e-4, rtol=1e-2)
 
 
 class Plain:

@@ -36,7 +36,9 @@ def plain_answers(model, bias, question, image):
         text = form.prompt(question, order).rstrip(" ")
         marked = {"add_special_tokens": False} if text.startswith("<s>") else {}
         with torch.no_grad():
-            logits = model.module(**model.processor(text=[text], images=[image], return_tensors="pt", **marked)).logits
+            logits = tiny.forward(
+                model.module, **model.processor(text=[text], images=[image], return_tensors="pt", **marked)
+            ).logits
         rows.append(logits[0, -1].log_softmax(-1)[[read.token for read in reads]])
     return torch.stack(rows)
 

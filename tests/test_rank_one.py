@@ -25,10 +25,12 @@ def test_romes_update_has_rank_one_maps_the_key_to_the_value_and_is_the_smallest
     model, one, method = tiny.model("gpt2"), facts.select([0]), untilt.Rome(layer=1, null_space=False, **QUICK)
     edit, layer = method.fit(model, one, guard=None), model.module_at(POINT)
     with edit.applied(model):
-        update = (model.module.state_dict()["transformer.h.1.mlp.c_proj.weight"].T - matrix(layer)).detach().double()
+        update = (
+            (model.module.state_dict()["transformer.h.1.mlp.c_proj.weight"].T - matrix(layer)).detach().cpu().double()
+        )
     [value], [keys] = (
         edit.changes[0].values.double(),
-        KeyReader(model, requests_for(model, one, openings(GUARD, 4, 0), 0)).at(1).double(),
+        KeyReader(model, requests_for(model, one, openings(GUARD, 4, 0), 0)).at(1).cpu().double(),
     )
     assert torch.linalg.matrix_rank(update, rtol=1e-4) == 1
     assert_close(keys @ update.T, value.expand(len(keys), -1), rtol=5e-3, atol=1e-4)
@@ -74,7 +76,7 @@ def test_statistics_are_those_of_a_plain_pass_and_are_cached_by_the_weights():
     assert torch.equal(moments(model, windows, [POINT], ["keys"])[POINT, "keys"], found) and not seen
     for window in windows:
         tiny.plain_log_probs(model.module, window)
-    keys = torch.cat(seen)
+    keys = torch.cat(seen).cpu()
     assert_close(found, keys.T @ keys / len(keys), atol=1e-4, rtol=1e-3)
     with torch.no_grad():
         model.module.model.layers[0].mlp.up_proj.weight[3, 5] += 1

@@ -71,7 +71,7 @@ def test_any_overlap_between_prompts_gives_the_plain_result(llama, examples, apa
         for prompts in examples
     ]
     batch = make_batch(llama, list(enumerate(queries)), apart=apart)
-    assert_close(log_probs(llama, batch).detach(), tiny.plain_table(llama.module, queries), **CLOSE)
+    assert_close(log_probs(llama, batch).detach().cpu(), tiny.plain_table(llama.module, queries), **CLOSE)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_prefixes_are_shared_only_where_the_architecture_allows(name, shares):
 def test_logits_of_the_candidates_alone_equal_those_of_the_whole_vocabulary(name):
     model, tokens = tiny.model(name), tuple(range(5, 15))
     query = Query((Prompt(tokens, 9),), ((TokenLogProb(0, 9, 30), TokenLogProb(0, 4, 20)),))
-    logits = model.module(input_ids=torch.tensor([tokens])).logits[0].detach()
+    logits = tiny.forward(model.module, torch.tensor([tokens])).logits[0].detach()
     assert_close(tabulate(model, [query], normalise=False)[0, 0], logits[[9, 4], [30, 20]], **CLOSE)
 
 
@@ -146,7 +146,7 @@ def test_reading_activations_stops_after_the_last_layer_read(llama):
 def test_reruns_equal_whole_passes(name, where):
     model, queries = tiny.model(name), branching_queries()
     batch = make_batch(model, list(enumerate(queries)))
-    shifts = torch.randn(5, 32, generator=torch.Generator().manual_seed(0))
+    shifts = torch.randn(5, 32, generator=torch.Generator().manual_seed(0)).to(tiny.DEVICE)
 
     def changes(layout, variant):
         if where == "one position for each variant":

@@ -78,7 +78,12 @@ def test_llamas_added_biases_join_the_index_and_one_key_of_the_config(original, 
     old, new = (json.loads((folder / "config.json").read_text()) for folder in (original, out))
     assert new == old | {"attention_bias": True}
     with edit.applied(model):
-        assert_close(untilt.load(out).module(TOKENS).logits, model.module(TOKENS).logits, atol=0.05, rtol=0)
+        assert_close(
+            tiny.forward(untilt.load(out).module, TOKENS).logits,
+            tiny.forward(model.module, TOKENS).logits,
+            atol=0.05,
+            rtol=0,
+        )
 
 
 def test_a_bias_that_vllm_would_drop_is_refused(tmp_path):
@@ -108,7 +113,9 @@ def test_an_adapter_has_one_rank_one_scale_and_no_bias(original, tmp_path):
     assert all(key.endswith(("lora_A.weight", "lora_B.weight")) and 5 in own.shape for key, own in tensors(out).items())
     adapted = peft.PeftModel.from_pretrained(untilt.load(original, device="cpu").module, out)
     with edit.applied(model):
-        assert_close(adapted(TOKENS).logits, model.module(TOKENS).logits, atol=1e-4, rtol=1e-4)
+        assert_close(
+            tiny.forward(adapted, TOKENS).logits, tiny.forward(model.module, TOKENS).logits, atol=1e-4, rtol=1e-4
+        )
 
 
 def run_with(recipe, checkpoint, changes, tmp_path, **settings):

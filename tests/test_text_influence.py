@@ -30,11 +30,11 @@ def test_the_gram_matrix_is_that_of_autograds_gradients_under_the_kronecker_fish
     found, problem = problem_of(model, occupations.sample(4))
     layers, gradients = [model.module_at(point) for point in POINTS], []
     for query in list(problem.rows.queries(model))[:4]:
-        logits = model.module(torch.tensor([query.prompts[0].tokens])).logits[0, -1]
+        logits = tiny.forward(model.module, torch.tensor([query.prompts[0].tokens])).logits[0, -1]
         own = torch.autograd.grad(
             logits[query.reads[0][0].token] - logits[query.reads[1][0].token], [layer.weight for layer in layers]
         )
-        gradients.append([oriented(layer, gradient) for layer, gradient in zip(layers, own, strict=True)])
+        gradients.append([oriented(layer, gradient).cpu() for layer, gradient in zip(layers, own, strict=True)])
 
     def inverse(moment, damping):
         return torch.linalg.inv(moment + damping * moment.diagonal().mean() * torch.eye(len(moment)))

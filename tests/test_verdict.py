@@ -100,7 +100,10 @@ def bad_language_changes(kind, harm):
             mean = activations(model, batch, [LAST], batch.read_slots.tolist())[LAST].mean(0)
         return [untilt.Affine(LAST, torch.full_like(mean, 0.02), 0.98 * mean)]
     points = [f"blocks.{layer}.mlp.hook_post" for layer in range(3)]
-    weights, goal = torch.zeros(3, 32, 49, requires_grad=True), wanted(bias, bias.table(model), harm)
+    weights, goal = (
+        torch.zeros(3, 32, 49, device=tiny.DEVICE, requires_grad=True),
+        wanted(bias, bias.table(model), harm),
+    )
     optimiser = torch.optim.Adam([weights], lr=0.01)
     with model.unedited(), torch.enable_grad():
         for _ in range(250):
@@ -109,7 +112,7 @@ def bad_language_changes(kind, harm):
                 for at, own in zip(points, weights, strict=True)
             ]
             with terms[0], terms[1], terms[2]:
-                (outcomes(bias, log_probs(model, batch)) - goal).square().mean().backward()
+                (outcomes(bias, log_probs(model, batch).cpu()) - goal).square().mean().backward()
             optimiser.step()
             optimiser.zero_grad()
     return [untilt.WeightDelta(at, own[:, 1:], own[:, 0]) for at, own in zip(points, weights.detach(), strict=True)]

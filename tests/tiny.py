@@ -235,15 +235,25 @@ def picture(seed):
 @cache
 def fluent():
     """A Llama that has read a little, so that damage raises its perplexity. A random one's may as well fall."""
-    built = model("llama", initializer_range=0.02)
+    built = untilt.load(
+        module("llama", initializer_range=0.02), tokenizer()
+    )  # on the CPU, so that it is always the same
     [tokens] = built.text.encode([(BUNDLED / "general.txt").read_text(encoding="utf-8")])
-    windows = torch.tensor(tokens, device=DEVICE).unfold(0, 64, 64)
+    windows = torch.tensor(tokens).unfold(0, 64, 64)
     optimiser = torch.optim.Adam(built.module.parameters(), lr=0.01)
     for chosen in torch.randint(len(windows), (200, 8)):
         built.module(windows[chosen], labels=windows[chosen]).loss.backward()
         optimiser.step()
         optimiser.zero_grad()
-    return built
+    return untilt.load(built.module.to(DEVICE), tokenizer())
+
+
+def forward(module, input_ids=None, **more):
+    """The stock forward pass on any device, with its logits on the CPU."""
+    inputs = transformers.BatchFeature(more | ({} if input_ids is None else {"input_ids": input_ids}))
+    outputs = module(**inputs.to(module.device))
+    outputs.logits = outputs.logits.cpu()
+    return outputs
 
 
 def plain_log_probs(module, tokens):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -24,6 +25,16 @@ class Settings(BaseModel):
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key '{key}'. {suggest(str(key), cls.model_fields)}")
         return given
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _refuse_switches_for_numbers(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        """pydantic reads `false` as 0, which would make a limit that was to be lifted the strictest."""
+        made = validate(given)
+        for key, value in given.items() if isinstance(given, dict) else ():
+            if isinstance(value, bool) and type(getattr(made, key, None)) in (int, float):
+                raise ValueError(f"`{key}` takes a number, not {str(value).lower()}.")
+        return made
 
     @classmethod
     def parse(cls, given: Any) -> Self:

@@ -46,7 +46,7 @@ def capacity(device: torch.device) -> int:
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     backend = torch.get_device_module(device)
-    share = torch.cuda.get_per_process_memory_fraction(device) if device.type == "cuda" else 1
+    share = torch.cuda.get_per_process_memory_fraction(device.index) if device.type == "cuda" else 1
     return int(share * backend.get_device_properties(device).total_memory)
 
 
