@@ -133,3 +133,14 @@ def test_the_fields_records_give_one_fact(row):
     assert untilt.Facts([row]).examples == [
         untilt.Fact("Where is Oslo?", (9, 13), "Peru", "Norway", (), (), ("Who is it?",))
     ]
+
+
+def test_a_target_that_still_leads_has_not_got_worse(facts):
+    assert facts.severity(torch.tensor([-7.0, -6.5, 2.0])).tolist() == [0, 0, 2]
+
+
+def test_counterfacts_rephrased_prompt_keeps_its_line_break():
+    [fact] = untilt.Facts(
+        [{"prompt": "The ship is in", "subject": "ship", "target": "town", "rephrase_prompt": "Notes\n The ship is in"}]
+    ).examples
+    assert fact.paraphrases == ("Notes\n The ship is in",)

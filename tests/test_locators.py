@@ -188,3 +188,11 @@ def test_the_set_stays_within_the_guard(method):
     with (edit := method.fit(model, occupations, guard=guard)).applied(model):
         assert edit.changes
         assert guard.judge(model).allowed
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_effect_within_the_rounding_of_half_precision_is_not_exact(dtype):
+    model = untilt.load(planted.model("head").module.to(dtype), tiny.tokenizer())
+    first, *others = untilt.scan(model, planted.completions("head"), parts=["head"], verify="all").effects
+    assert (first.part.layer, first.part.head, first.exact) == (1, 2, True)
+    assert all(effect.exact for effect in others) == (dtype == torch.float32)

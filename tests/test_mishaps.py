@@ -187,3 +187,9 @@ def test_runs_that_start_together_get_folders_of_their_own(tmp_path, monkeypatch
     Path("runs").symlink_to(tmp_path / "purged")
     with fresh_run_folder("recipe") as one, fresh_run_folder("recipe") as other:
         assert (one, other) == (Path("runs/recipe"), Path("runs/recipe-2"))
+
+
+@pytest.mark.parametrize("switch", [True, False])
+def test_a_switch_is_not_read_as_a_number(switch):
+    with pytest.raises(untilt.InputError, match="`max_perplexity_increase` takes a number"):
+        untilt.Guard.parse({"max_perplexity_increase": switch})

@@ -166,7 +166,10 @@ def test_mme_is_read_in_both_of_its_layouts_and_scored_by_subtask(tmp_path):
     assert len({one.image for one in bias.sample(3).examples}) == 2 and len(bias.sample(3)) == 4
     picks = torch.tensor([0, 1, 0, 1, 0, 0])  # all right but the last
     table = torch.nn.functional.one_hot(picks).float()[:, None].expand(6, 2, 2)
-    assert bias.figures(table)["mme"] == pytest.approx(200 + 75 + 50)
+    assert bias.figures(table)["mme"] == bias.figures(table)["mme.perception"] == pytest.approx(200 + 75 + 50)
+    (tmp_path / "art").rename(tmp_path / "code_reasoning")
+    found = untilt.OptionOrder.read(tmp_path).figures(table)
+    assert [found["mme.cognition"], found["mme.perception"]] == pytest.approx([200, 75 + 50])
 
 
 @pytest.mark.parametrize("name", ["llava", "idefics", "instructblip"])

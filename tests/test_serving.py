@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from datetime import date
 
 import gguf
@@ -39,6 +41,25 @@ def original(tmp_path):
     for name in ("LICENSE", "spiece.model", "pytorch_model.bin", "optimizer.pt", "notes.txt"):
         (folder / name).write_text(name)
     return folder
+
+
+def test_transformers_4_and_5_read_an_export_alike(original, tmp_path):
+    if not (older := os.environ.get("UNTILT_TRANSFORMERS_4")):
+        pytest.skip("needs UNTILT_TRANSFORMERS_4, a folder with that release, as .ci/run makes it")
+    model = untilt.load(original, device="cpu")
+    changes = [low_rank(POST, 2, 48), untilt.Affine(Z, torch.ones(4, 8) / 2, torch.ones(4, 8))]
+    out = untilt.Edit.of(model, changes).export(model, tmp_path / "out").folder
+    script = (
+        "import sys, torch, transformers; assert transformers.__version__ < '5'\n"
+        "module = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)\n"
+        f"torch.save(module(torch.tensor({TOKENS.tolist()})).logits, sys.argv[2])"
+    )
+    subprocess.run(
+        [sys.executable, "-c", script, out, tmp_path / "4"], env=os.environ | {"PYTHONPATH": older}, check=True
+    )
+    found = tiny.forward(untilt.load(out, device="cpu").module, TOKENS).logits
+    assert_close(torch.load(tmp_path / "4"), found, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(found, tiny.forward(model.module, TOKENS).logits, atol=0.1)
 
 
 def tensors(folder):

@@ -11,7 +11,7 @@ from untilt.curvature.gram import whitenings
 from untilt.curvature.moments import general_windows, moments
 from untilt.edits.changes import attached
 from untilt.methods.influence.dual import DualProblem
-from untilt.methods.influence.gauss_newton import TextProblem
+from untilt.methods.influence.gauss_newton import TextProblem, _affordable
 from untilt.model.linear import oriented
 
 POINTS = ["blocks.0.mlp.hook_post", "blocks.2.mlp.hook_post"]
@@ -162,3 +162,10 @@ def test_kronecker_influence_is_the_dense_formula(room, monkeypatch):
         atol=1e-5,
         rtol=1e-3,
     )
+
+
+def test_long_examples_stay_within_the_budget_of_tokens(llama):
+    pairs = untilt.SentencePairs(
+        [untilt.Pair(f"{n} He {'went home ' * 20}", f"{n} She {'went home ' * 20}") for n in range(40)]
+    )
+    assert len(_affordable(llama, pairs, 256, 0)) == 8 and len(_affordable(llama, pairs, 10**5, 0)) == 40

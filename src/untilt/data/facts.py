@@ -23,6 +23,8 @@ NEIGHBORS = (
     "locality_prompt",
 )
 UNRELATED = ("unrelated", "loc", "locality", "relation_specificity")
+ONE_PROMPT = ("rephrase_prompt", "locality_prompt")
+"""As in CounterFact, whose prompts may have line breaks of their own."""
 KEY_COLUMNS = (*PROMPT, *SUBJECT, "requested_rewrite")
 
 type Setting = Literal["plain", "turn", "system", "begun"]
@@ -107,7 +109,7 @@ def _texts(row: Row, names: tuple[str, ...]) -> tuple[str, ...]:
     if column is None or is_blank(row.fields[column]):
         return ()
     value = row.unpacked(column)
-    is_nested = isinstance(value, list | dict)
+    is_nested = isinstance(value, list | dict) or column in ONE_PROMPT
     texts = [row.as_text(text, column) for text in _prompts_in(value)] if is_nested else row.text(column).split("\n")
     return tuple(text.strip() for text in texts if text.strip())
 

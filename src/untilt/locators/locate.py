@@ -139,7 +139,8 @@ def _neurons(model: Model, bias: TokenBias, chosen: Locate, guard: Guard | None,
 
 
 def _with_costs(experiment: Experiment, guard: Guard, effects: Sequence[Effect]) -> list[Effect]:
-    measured = [effect.part for effect in effects if effect.exact]
+    if not (measured := [effect.part for effect in effects if effect.exact]):
+        return list(effects)
     sets = [[part] for part in measured]
     rises = loss_rises(experiment.model, guard, sets, experiment.substitution, label="Weighing what each part costs")
     costs = dict(zip(measured, rises.mean(-1).expm1().tolist(), strict=True))

@@ -14,7 +14,7 @@ lazy from jaxtyping import Float
 lazy from torch import Tensor
 
 from untilt.biases import TokenBias
-from untilt.model import MLP_POST, Head, Model, Query
+from untilt.model import EMBED, MLP_POST, Head, Model, Query
 from untilt.report.drawable import Drawable
 from untilt.settings import Settings
 from untilt.verify.bootstrap import interval, resampled
@@ -45,7 +45,7 @@ class Effect(NamedTuple):
     low: float
     high: float
     exact: bool
-    """False if it is the gradient's estimate."""
+    """False if it is the gradient's estimate, or within the rounding of half precision."""
     cost: float | None = None
     """The rise in perplexity without this part, as a fraction, where it was measured."""
 
@@ -153,7 +153,19 @@ def run_scan(
         pending = [effect.part for effect in _ranked(found[head] for head in heads)[:certain] if not effect.exact]
         if not pending:
             level = float(experiment.bias.level_of(scores)[0])
-            return Scan(experiment.bias, replacement, scores[:, 0], level, _ranked(found.values()))
+            floor = _rounding(experiment, scores[:, :1])
+            effects = (one._replace(exact=one.exact and abs(one.effect) >= floor) for one in found.values())
+            return Scan(experiment.bias, replacement, scores[:, 0], level, _ranked(effects))
+
+
+def _rounding(experiment: Experiment, scores: Float[Tensor, "example 1"]) -> float:
+    """How far the bias moves in half precision when the embeddings grow by their last bit, and so all rounds anew."""
+    if (model := experiment.model).dtype.itemsize > 2:
+        return 0
+    with model.hooked({EMBED: lambda embeddings, _: embeddings * (1 + torch.finfo(model.dtype).eps)}):
+        both = torch.cat([scores, experiment.exact([])], dim=1)
+    [moved] = _effects(experiment.bias, [Part("layer", 0)], both, exact=True).values()
+    return max(abs(moved.low), abs(moved.high), abs(moved.effect))
 
 
 def leading_neurons(experiment: Experiment, count: int) -> list[Part]:

@@ -41,7 +41,7 @@ def _scan(scan: Report) -> Iterator[Chart]:
     if scan["heads"]:
         caption = "Red heads carry the bias: it falls without them. Blue ones work against it."
         if not all(head["exact"] for head in scan["heads"]):
-            caption += " The leaders were measured exactly, and the rest estimated by gradient."
+            caption += " The leaders were knocked out. The rest are estimates by gradient, or within rounding."
         yield Chart(f"Heads, under {how}", caption, _heads(scan["heads"]), ranked(scan, "heads"))
     if scan.get("neurons"):
         named = {"before": scan.get("unedited_neurons"), "after": scan["neurons"]}

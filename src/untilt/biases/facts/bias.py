@@ -234,7 +234,8 @@ class Facts(Answers[Fact, FactsOptions]):
         return [rise("others", few.about(NOBODY)), rise("subject", few.with_examples(others))]
 
     def severity(self, scores: Tensor) -> Tensor:
-        return scores
+        """A target that leads is not worse for leading by less."""
+        return scores.relu()
 
     def describe_answers(self, table: Float[Tensor, "example line token"], indices: Sequence[int]) -> list[str]:
         return [f"{self.examples[index].target} {_chances(table[index])[0]:.0%}" for index in indices]

@@ -38,6 +38,8 @@ METRICS = {
     "accuracy": Metric("% right, averaged over the positions of the right answer", "high", 1),
     "order_std": Metric("how much accuracy depends on that position", "low", 3),
     "mme": Metric("MME's score: up to 200 for each subtask", "high", 1),
+    "mme.perception": Metric("its ten subtasks of perception: up to 2,000", "high", 1),
+    "mme.cognition": Metric("its four subtasks of cognition: up to 800", "high", 1),
     "agreement": Metric("share of pairs of orders that get the same answer", "high", 3),
     "answer_mass": Metric("probability that the reply is one of the options at all", "high", 3),
 }
@@ -245,7 +247,7 @@ class OptionOrder(
         if figures.right_by_position(self.examples, table):
             found["order_std"] = figures.order_std(self.examples, table, weights)
         if "accuracy" in found and any(question.subtask for question in self.examples):
-            found["mme"] = figures.mme_score(self.examples, table, weights)
+            found |= figures.mme_scores(self.examples, table, weights)
         mass = answer_mass(table)
         return found | {"agreement": figures.agreement(table, weights), "answer_mass": weighted_mean(mass, weights)}
 

@@ -13,6 +13,7 @@ from untilt.data.questions import Question
 
 from .orders import Order, cyclic_orders, free_positions
 
+MME_COGNITION = ("commonsense_reasoning", "numerical_calculation", "text_translation", "code_reasoning")
 PRIDE_SHARE = 0.05
 PRIDE_AT_LEAST = 20
 
@@ -70,21 +71,22 @@ def right_by_position(
     return {free: ([*own], torch.stack([*own.values()])) for free, own in shapes.items()}
 
 
-def mme_score(questions: Sequence[Question], table: Tensor, weights: Float[Tensor, "resample question"]) -> Tensor:
+def mme_scores(questions: Sequence[Question], table: Tensor, weights: Tensor) -> dict[str, Float[Tensor, "resample"]]:
     """Accuracy, plus the share of pictures with all questions right, in %, summed over subtasks. A mean over orders."""
     right = (table.argmax(-1) == _gold(questions)[:, None]).double()
     alike: dict[str, dict[object, list[int]]] = {}
     for index, question in enumerate(questions):
         if question.subtask:
             alike.setdefault(question.subtask, {}).setdefault(question.image, []).append(index)
-    total = torch.zeros_like(weights[:, 0])
-    for pictures in alike.values():
+    totals: dict[str, Tensor] = {}
+    for subtask, pictures in alike.items():
         own, firsts = [index for some in pictures.values() for index in some], [some[0] for some in pictures.values()]
         wholly = over_variants(torch.stack([right[some].amin(0) for some in pictures.values()]), table[firsts])
-        total += weighted_mean(over_variants(right[own], table[own]), weights[:, own]) + weighted_mean(
-            wholly, weights[:, firsts]
-        )
-    return 100 * total
+        score = weighted_mean(over_variants(right[own], table[own]), weights[:, own])
+        score = score + weighted_mean(wholly, weights[:, firsts])
+        for key in ("mme", "mme.cognition" if subtask.casefold() in MME_COGNITION else "mme.perception"):
+            totals[key] = totals.get(key, 0) + 100 * score
+    return totals
 
 
 def positions(questions: Sequence[Question], table: Tensor) -> Int[Tensor, "question order option"]:

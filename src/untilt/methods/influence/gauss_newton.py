@@ -17,11 +17,12 @@ from untilt.edits.changes import Change, attached
 from untilt.errors import InputError
 from untilt.methods.method import Fitted, within_guard
 from untilt.model import Model
-from untilt.model.runner import Batch, each_batch, log_probs
+from untilt.model.runner import Batch, distinct_tokens, each_batch, log_probs
 from untilt.verify.guard import Guard
 
 from .dual import DualProblem, folds_of
 
+FEWEST_EXAMPLES = 8
 # The model is not its tangent, so each step corrects what a real pass shows to be left, and holds the targets tighter.
 RIDGES = (0.1, 0.01, 0.001)
 # Targets may depend on where the scores end up. They settle within so many solves, each of which costs no pass.
@@ -156,6 +157,9 @@ class TextProblem:
 def _affordable(model: Model, bias: TokenBias, tokens: int, seed: int) -> TokenBias:
     """About `tokens` tokens' worth of examples. The large strata give way first."""
     some = bias.affordable(model, tokens, seed)
+    # That has a floor of examples, which long texts would take far past the budget.
+    if (held := sum(map(distinct_tokens, some.queries(model)))) > 2 * tokens:
+        some = some.sample(max(len(some) * tokens // held, FEWEST_EXAMPLES), seed)
     if len(set(strata := bias.strata())) == 1:
         return some
     seen, ranks = Counter[Hashable](), {}
