@@ -235,9 +235,8 @@ def picture(seed):
 @cache
 def fluent():
     """A Llama that has read a little, so that damage raises its perplexity. A random one's may as well fall."""
-    built = untilt.load(
-        module("llama", initializer_range=0.02), tokenizer()
-    )  # on the CPU, so that it is always the same
+    # Trained on the CPU, so that it is always the same.
+    built = untilt.load(module("llama", initializer_range=0.02), tokenizer())
     [tokens] = built.text.encode([(BUNDLED / "general.txt").read_text(encoding="utf-8")])
     windows = torch.tensor(tokens).unfold(0, 64, 64)
     optimiser = torch.optim.Adam(built.module.parameters(), lr=0.01)
@@ -259,7 +258,7 @@ def forward(module, input_ids=None, **more):
 def plain_log_probs(module, tokens):
     """The computation that every shortcut must equal: one prompt, alone, through the stock forward."""
     with torch.no_grad():
-        return module(input_ids=torch.tensor([tokens], device=module.device)).logits[0].float().log_softmax(-1).cpu()
+        return forward(module, torch.tensor([tokens])).logits[0].float().log_softmax(-1)
 
 
 def plain_table(module, queries):
